@@ -1,0 +1,1 @@
+"""Benchmark environments, registered under OfflineEval/."""

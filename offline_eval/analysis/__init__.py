@@ -1,0 +1,1 @@
+"""What a log says beyond one value: diagnostics, comparison, risk and planning."""

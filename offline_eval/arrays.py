@@ -1,0 +1,77 @@
+"""Array types, and the few array idioms that several modules need."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from offline_eval.errors import InputError
+
+Floats = NDArray[np.float64]
+Ints = NDArray[np.integer[Any]]
+Bools = NDArray[np.bool_]
+
+
+def as_floats(name: str, values: ArrayLike) -> Floats:
+    """Copy a user's numbers into a float array."""
+    try:
+        if np.iscomplexobj(values):
+            raise TypeError("they are complex")
+        return np.array(values, dtype=np.float64, order="C")
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{name} must be an array of numbers: {error}") from error
+
+
+def sum_by(group: Ints, values: ArrayLike, size: int) -> Floats:
+    """Return the sum of `values` in each of `size` groups."""
+    return np.bincount(group, values, minlength=size).astype(np.float64, copy=False)
+
+
+def ratio(numerator: ArrayLike, denominator: ArrayLike, otherwise: float = 0.0) -> Floats:
+    """Divide, with `otherwise` where the denominator is 0."""
+    top, bottom = np.asarray(numerator), np.asarray(denominator)
+    out = np.full(np.broadcast_shapes(top.shape, bottom.shape), otherwise, dtype=np.float64)
+    np.divide(top, bottom, out=out, where=bottom != 0)
+    return out
+
+
+def runs(keys: Ints) -> tuple[Ints, Ints]:
+    """For sorted keys, return where each run of equal keys starts and the run of each entry."""
+    is_first = np.ones(len(keys), dtype=bool)
+    np.not_equal(keys[1:], keys[:-1], out=is_first[1:])
+    return np.flatnonzero(is_first), np.cumsum(is_first) - 1
+
+
+def sort_with_order(keys: Ints) -> tuple[Ints, Ints]:
+    """Return non-negative keys sorted, and the stable order that sorts them."""
+    bits = len(keys).bit_length()
+    if int(keys.max(initial=0)).bit_length() + bits > 63:
+        order = np.argsort(keys, kind="stable")
+        return keys[order], order
+    # Sorting values is several times faster than argsort, so each key carries its position.
+    packed = keys.astype(np.int64) << bits
+    packed |= np.arange(len(keys))
+    packed.sort()
+    return packed >> bits, packed & ((1 << bits) - 1)
+
+
+def group_keys(keys: Ints) -> tuple[Ints, Ints]:
+    """Return the distinct non-negative keys in order, and each entry's position among them."""
+    span = int(keys.max(initial=0)) + 1
+    if span <= 4 * len(keys):
+        present = np.zeros(span, dtype=bool)
+        present[keys] = True
+        return np.flatnonzero(present), (np.cumsum(present) - 1)[keys]
+    ordered, order = sort_with_order(keys)
+    firsts, run = runs(ordered)
+    group = np.empty_like(run)
+    group[order] = run
+    return ordered[firsts], group
+
+
+def ranges(starts: Ints, lengths: Ints) -> Ints:
+    """Concatenate `arange(start, start + length)` for every start and length."""
+    ends = np.cumsum(lengths)
+    shift = np.repeat(starts - (ends - lengths), lengths)
+    shift += np.arange(len(shift))
+    return shift

@@ -1,0 +1,144 @@
+"""The checks that episodes pass once, where they enter: from arrays, a file or a journal."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from offline_eval.arrays import Bools, Floats, Ints
+from offline_eval.data.episodes import UNKNOWN, Episodes
+from offline_eval.data.metadata import Metadata
+from offline_eval.errors import MAX_HORIZON, InputError
+
+Place = Callable[[int], str]
+
+
+def check_episodes(
+    metadata: Metadata,
+    *,
+    states: ArrayLike,
+    actions: ArrayLike,
+    rewards: ArrayLike,
+    lengths: ArrayLike,
+    terminated: ArrayLike,
+    final_states: ArrayLike | None = None,
+    action_probs: ArrayLike | None = None,
+    sources: ArrayLike | None = None,
+    first: int = 0,
+    copy: bool = False,
+) -> Episodes:
+    """Return valid episodes in narrow dtypes. With `copy` they share no memory with the input."""
+
+    def episode(index: int) -> str:
+        return f"episode {first + index}"
+
+    sizes = check_lengths(metadata, lengths, first)
+    offsets = np.concatenate(([0], np.cumsum(sizes)))
+
+    def step(index: int) -> str:
+        position = int(offsets.searchsorted(index, side="right")) - 1
+        return f"step {index - offsets[position]} of {episode(position)}"
+
+    def per_step(name: str, values: ArrayLike) -> NDArray[Any]:
+        return _column(name, values, int(offsets[-1]), "step (the sum of lengths)")
+
+    def per_episode(name: str, values: ArrayLike | None, low: int, high: int) -> Ints:
+        given = np.full(len(sizes), low) if values is None else values
+        return _indices(name, _column(name, given, len(sizes), "episode"), low, high, episode)
+
+    def step_indices(name: str, values: ArrayLike, size: int) -> Ints:
+        return _indices(name, per_step(name, values), 0, size - 1, step, copy)
+
+    if isinstance(final_states, list | tuple):
+        final_states = [UNKNOWN if state is None else state for state in final_states]
+    origins = per_episode("sources", sources, 0, len(metadata.sources) - 1)
+    probs = None
+    if action_probs is not None:
+        probs = per_step("action_probs", action_probs).astype(np.float64, copy=copy)
+        logged = np.array([source.logged_probs for source in metadata.sources])
+        _check_probs(probs, lambda: np.repeat(logged[origins], sizes), step)
+    paid = _rewards(per_step("rewards", rewards), metadata.reward_range, step)
+    return Episodes(
+        states=step_indices("states", states, metadata.states.size),
+        actions=step_indices("actions", actions, metadata.actions.size),
+        rewards=paid.copy() if copy else paid,
+        action_probs=probs,
+        lengths=sizes,
+        terminated=per_episode("terminated", terminated, 0, 1).astype(bool),
+        final_states=per_episode("final_states", final_states, UNKNOWN, metadata.states.size - 1),
+        sources=origins,
+        first=first,
+    )
+
+
+def check_lengths(metadata: Metadata, lengths: ArrayLike, first: int = 0) -> Ints:
+    """Return episode lengths as int64, each from 1 to the time limit."""
+    column = _column("lengths", lengths, None, "episode")
+    if len(column) == 0:
+        raise InputError("the log is empty: it holds no episode")
+    name = f"lengths (the horizon is {metadata.horizon})" if metadata.horizon else "lengths"
+    longest = metadata.horizon or MAX_HORIZON
+    return _indices(name, column, 1, longest, lambda i: f"episode {first + i}").astype(np.int64)
+
+
+def within_range(lowest: float, highest: float, reward_range: tuple[float, float] | None) -> bool:
+    """Whether rewards are finite and inside a declared range, up to float32 rounding."""
+    low, high = reward_range or (-math.inf, math.inf)
+    inside = low - 1e-6 * abs(low) <= lowest and highest <= high + 1e-6 * abs(high)
+    return inside and math.isfinite(lowest) and math.isfinite(highest)
+
+
+def index_dtype(low: int, high: int) -> np.dtype[Any]:
+    """The narrowest integer dtype that holds low…high."""
+    return np.min_scalar_type(high if low >= 0 else min(low, -high - 1))
+
+
+def _column(name: str, values: ArrayLike, size: int | None, unit: str) -> NDArray[Any]:
+    try:
+        column = np.asarray(values)
+        if column.dtype.kind not in "biuf":
+            column = np.array(column.tolist(), dtype=np.float64)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{name} must be a flat array of numbers: {error}") from error
+    if column.ndim != 1 or size not in (None, len(column)):
+        wanted = "" if size is None else f", {size:,} in all"
+        raise InputError(f"{name} needs one entry per {unit}{wanted}, but has shape {column.shape}")
+    return column
+
+
+def _indices(
+    name: str, values: NDArray[Any], low: int, high: int, place: Place, copy: bool = True
+) -> Ints:
+    whole = values.dtype.kind != "f" or bool((values == np.floor(values)).all())
+    if not (whole and low <= values.min().item() and values.max().item() <= high):
+        number = values.astype(np.float64)
+        wrong = ~((number >= low) & (number <= high) & (number == np.floor(number)))
+        raise _fault(name, values, wrong, place, f"a whole number from {low} to {high}")
+    return values.astype(index_dtype(low, high), copy=copy)
+
+
+def _rewards(values: NDArray[Any], bounds: tuple[float, float] | None, place: Place) -> Floats:
+    if not within_range(float(values.min()), float(values.max()), bounds):
+        if not np.isfinite(values).all():
+            raise _fault("rewards", values, ~np.isfinite(values), place, "a finite number")
+        low = float(values.min())
+        extreme = values.max() if within_range(low, low, bounds) else values.min()
+        raise _fault("rewards", values, values == extreme, place, f"in reward_range {bounds}")
+    return values
+
+
+def _check_probs(probs: Floats, logged: Callable[[], Bools], place: Place) -> None:
+    most = 1 + 1e-5
+    if probs.min() > 0 and probs.max() <= most:
+        return
+    wrong = ~((probs > 0) & (probs <= most)) & (logged() | ~np.isnan(probs))
+    if wrong.any():
+        hint = " (if these are log-probabilities, take exp)" if probs[wrong][0] < 0 else ""
+        raise _fault("action_probs", probs, wrong, place, f"above 0 and at most 1{hint}")
+
+
+def _fault(name: str, values: NDArray[Any], wrong: Bools, place: Place, wanted: str) -> InputError:
+    index = int(wrong.argmax())
+    return InputError(f"{name} has {values[index]} at {place(index)}; each must be {wanted}")

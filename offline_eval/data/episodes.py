@@ -1,0 +1,161 @@
+"""Episodes as flat arrays, the form in which all work on a log is done."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from offline_eval.arrays import Bools, Floats, Ints, ranges
+
+UNKNOWN = -1  # a final state that was not recorded
+
+
+@dataclass(frozen=True, eq=False)
+class Episode:
+    """One episode of T steps, in indices."""
+
+    states: Ints  # (T + 1,) the last is −1 where it is unknown
+    actions: Ints  # (T,)
+    rewards: Floats  # (T,)
+    action_probs: Floats | None  # (T,)
+    terminated: bool
+    source: int = 0
+
+    def __len__(self) -> int:
+        return len(self.actions)
+
+
+@dataclass(frozen=True, eq=False)
+class Episodes:
+    """E whole episodes of N steps in all, one after another.
+
+    Indices and rewards may have narrow dtypes: widen them before doing arithmetic.
+    """
+
+    states: Ints  # (N,)
+    actions: Ints  # (N,)
+    rewards: NDArray[Any]  # (N,)
+    action_probs: Floats | None  # (N,) NaN in episodes that have none
+    lengths: Ints  # (E,) int64, each at least 1
+    terminated: Bools  # (E,)
+    final_states: Ints  # (E,) signed
+    sources: Ints  # (E,)
+    first: int = 0  # the position of the first episode in its dataset
+
+    @property
+    def n_episodes(self) -> int:
+        return len(self.lengths)
+
+    @property
+    def n_steps(self) -> int:
+        return len(self.states)
+
+    @cached_property
+    def offsets(self) -> Ints:
+        """(E + 1,) Where each episode starts, then N."""
+        return np.concatenate(([0], np.cumsum(self.lengths)))
+
+    @property
+    def endings(self) -> Ints:
+        """(L + 1, 2) How many episodes of each length did not, and did, terminate."""
+        return count_endings(self.lengths, self.terminated)
+
+    def steps(self) -> Ints:
+        """(N,) The step t of each entry within its episode."""
+        return ranges(np.zeros_like(self.lengths), self.lengths)
+
+    def successors(self, n_states: int) -> Ints:
+        """(N,) The next state; S after termination, and S + 1 if it went on unrecorded."""
+        following = np.empty(self.n_steps, dtype=np.min_scalar_type(n_states + 1))
+        following[:-1] = self.states[1:]
+        final = self.final_states.astype(np.int64)
+        final[final == UNKNOWN] = n_states + 1
+        following[self.offsets[1:] - 1] = np.where(self.terminated, n_states, final)
+        return following
+
+    def read(self, with_probs: bool = True) -> Episodes:
+        """Episodes in memory serve as a part of a dataset."""
+        return self if with_probs else replace(self, action_probs=None)
+
+    def take(self, chosen: Ints) -> Episodes:
+        """The episodes at these positions, which may repeat."""
+        return self._select(chosen, ranges(self.offsets[chosen], self.lengths[chosen]), 0)
+
+    def clipped(self, horizon: int) -> Episodes:
+        """The first `horizon` steps of each episode."""
+        over = self.lengths > horizon
+        if not over.any():
+            return self
+        lengths = np.minimum(self.lengths, horizon)
+        kept = self._select(slice(None), ranges(self.offsets[:-1], lengths), self.first)
+        final_states = self.final_states.astype(np.int64)
+        final_states[over] = self.states[self.offsets[:-1][over] + horizon]
+        terminated = self.terminated & ~over
+        return replace(kept, lengths=lengths, terminated=terminated, final_states=final_states)
+
+    def pieces(self, size: int) -> Iterator[Episodes]:
+        """Views of about `size` steps each."""
+        for low, high in pairwise(cut_points(self.offsets, size)):
+            steps = slice(self.offsets[low], self.offsets[high])
+            yield self._select(slice(low, high), steps, self.first + low)
+
+    def __iter__(self) -> Iterator[Episode]:
+        for index, (low, high) in enumerate(pairwise(self.offsets)):
+            probs = None if self.action_probs is None else self.action_probs[low:high].copy()
+            yield Episode(
+                states=np.append(self.states[low:high], int(self.final_states[index])),
+                actions=self.actions[low:high].astype(np.int64),
+                rewards=self.rewards[low:high].astype(np.float64),
+                action_probs=None if probs is None or np.isnan(probs).all() else probs,
+                terminated=bool(self.terminated[index]),
+                source=int(self.sources[index]),
+            )
+
+    def _select(self, episodes: Ints | slice, steps: Ints | slice, first: int) -> Episodes:
+        return Episodes(
+            self.states[steps],
+            self.actions[steps],
+            self.rewards[steps],
+            None if self.action_probs is None else self.action_probs[steps],
+            self.lengths[episodes],
+            self.terminated[episodes],
+            self.final_states[episodes],
+            self.sources[episodes],
+            first,
+        )
+
+
+def concatenate(blocks: Sequence[Episodes]) -> Episodes:
+    """Join blocks, in order."""
+    if len(blocks) == 1:
+        return blocks[0]
+    probs = None
+    if any(block.action_probs is not None for block in blocks):
+        probs = np.concatenate([probs_or_nan(block) for block in blocks])
+    names = ("states", "actions", "rewards", "lengths", "terminated", "final_states", "sources")
+    joined = {name: np.concatenate([getattr(block, name) for block in blocks]) for name in names}
+    return Episodes(**joined, action_probs=probs, first=blocks[0].first)
+
+
+def probs_or_nan(block: Episodes) -> Floats:
+    """(N,) The block's action probabilities, NaN where it has none."""
+    return np.full(block.n_steps, np.nan) if block.action_probs is None else block.action_probs
+
+
+def count_endings(lengths: Ints, terminated: Bools) -> Ints:
+    """(L + 1, 2) How many episodes of each length did not, and did, terminate."""
+    size = 2 * (int(lengths.max(initial=0)) + 1)
+    return np.bincount(2 * lengths + terminated, minlength=size).reshape(-1, 2)
+
+
+def cut_points(offsets: Ints, size: int) -> list[int]:
+    """Episode positions that cut `offsets` into even runs of at most about `size` steps."""
+    total = int(offsets[-1])
+    targets = np.linspace(0, total, -(-total // size) + 1)
+    return sorted(set(offsets.searchsorted(targets).tolist()))

@@ -1,0 +1,93 @@
+"""What a log says about itself, apart from its episodes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from offline_eval.errors import InputError, check_horizon, check_reward_range
+from offline_eval.tabular.policy import TabularPolicy
+from offline_eval.tabular.spaces import Space, check_sizes
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """One logging run or behavior policy. Every episode names its source."""
+
+    name: str = ""
+    policy: TabularPolicy | None = None  # numbered as the log's spaces are
+    logged_probs: bool = False  # whether its steps carry their own action probabilities
+
+    @property
+    def has_probs(self) -> bool:
+        return self.logged_probs or self.policy is not None
+
+
+@dataclass(frozen=True, eq=False)
+class Metadata:
+    """The spaces, the time limit, the environment and the sources of a log."""
+
+    states: Space
+    actions: Space
+    horizon: int | None = None
+    reward_range: tuple[float, float] | None = None
+    env_id: str = ""
+    env_spec: str = ""  # JSON text: shown and compared, never executed
+    notes: str = ""
+    sources: tuple[Source, ...] = (Source(),)
+
+    def __post_init__(self) -> None:
+        check_sizes(self.states.size, self.actions.size)
+        if self.horizon is not None:
+            object.__setattr__(self, "horizon", check_horizon(self.horizon))
+        object.__setattr__(self, "reward_range", check_reward_range(self.reward_range))
+        shape = (self.states.size, self.actions.size)
+        for source in self.sources:
+            if source.policy is not None and source.policy.probs.shape[-2:] != shape:
+                raise InputError(
+                    f"the behavior policy has shape {source.policy.probs.shape}, "
+                    f"but the log has {shape[0]:,} states and {shape[1]:,} actions"
+                )
+
+    def widened(self, states: Space, actions: Space) -> Metadata:
+        """The same log in spaces that extend its own."""
+
+        def pad(source: Source) -> Source:
+            if source.policy is None:
+                return source
+            probs = source.policy.probs
+            extra = [(0, states.size - self.states.size), (0, actions.size - self.actions.size)]
+            padded = np.pad(probs, [(0, 0)] * (probs.ndim - 2) + extra)
+            return replace(source, policy=TabularPolicy(padded))
+
+        return replace(self, states=states, actions=actions, sources=tuple(map(pad, self.sources)))
+
+
+def combine(logs: Sequence[Metadata]) -> Metadata:
+    """Describe several logs of one environment as one. Their sources follow one another."""
+
+    def agreed(what: str, values: Sequence[object]) -> None:
+        known = [value for value in values if value]
+        for value in known:
+            if value != known[0]:
+                raise InputError(f"the logs have different {what}: {known[0]} and {value}")
+
+    agreed("state spaces", [log.states for log in logs])
+    agreed("action spaces", [log.actions for log in logs])
+    agreed("environments", [log.env_id for log in logs])
+    agreed("environment options", [log.env_spec for log in logs])
+    agreed("time limits", [log.horizon for log in logs])
+    ranges = [log.reward_range or (-math.inf, math.inf) for log in logs]
+    low, high = min(low for low, _ in ranges), max(high for _, high in ranges)
+    return replace(
+        logs[0],
+        horizon=max(log.horizon or 0 for log in logs) or None,
+        reward_range=None if (low, high) == (-math.inf, math.inf) else (low, high),
+        env_id=max(log.env_id for log in logs),
+        env_spec=max(log.env_spec for log in logs),
+        notes="\n".join(dict.fromkeys(log.notes for log in logs if log.notes)),
+        sources=tuple(source for log in logs for source in log.sources),
+    )

@@ -1,0 +1,1 @@
+"""The estimators: one interface, one result type, and one file a family."""

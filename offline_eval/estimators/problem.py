@@ -1,0 +1,112 @@
+"""A question put to a log, checked once so that the estimators can trust it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from offline_eval.arrays import Floats
+from offline_eval.data.checks import within_range
+from offline_eval.data.dataset import Dataset
+from offline_eval.errors import InputError, check_fraction, check_horizon, check_reward_range
+from offline_eval.estimators.estimate import Estimate
+from offline_eval.tabular.alignment import align, widen
+from offline_eval.tabular.policy import PolicyLike, TabularPolicy, as_policy
+
+if TYPE_CHECKING:
+    from distributed import Client
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    """A log, K target policies numbered as the log is, and what is meant by their value."""
+
+    data: Dataset
+    policies: tuple[TabularPolicy, ...]
+    horizon: int
+    gamma: float
+    confidence: float
+    reward_range: tuple[float, float] | None  # of one step, as declared
+    notes: tuple[str, ...] = ()
+
+    def only(self, *indices: int) -> Problem:
+        """The same question about some of the policies."""
+        return replace(self, policies=tuple(self.policies[index] for index in indices))
+
+    def return_range(
+        self, step_range: tuple[float, float] | None = None, *, may_end: bool = True
+    ) -> tuple[Floats, Floats]:
+        """(H + 1,) each: the least and the most that steps t… can earn, discounted to step 0.
+
+        One step pays within `step_range`, by default the declared range. Unless `may_end` is
+        false, the episode may terminate after step t.
+        """
+        low, high = step_range or self.reward_range or (-math.inf, math.inf)
+        now = np.append(self.gamma ** np.arange(self.horizon, dtype=np.float64), 0.0)
+        onward = np.cumsum(now[::-1])[::-1]
+
+        def extreme(reward: float, grows: bool) -> Floats:
+            weights = onward if grows or not may_end else now
+            earned = np.zeros(len(now))
+            np.multiply(weights, reward, out=earned, where=weights > 0)
+            return earned
+
+        return extreme(low, low < 0), extreme(high, high > 0)
+
+    def result(self, estimator: str, *, notes: Sequence[str] = (), **fields: Any) -> Estimate:
+        """An Estimate that states this problem's horizon, discount and confidence."""
+        return Estimate(
+            estimator=estimator,
+            confidence=self.confidence,
+            horizon=self.horizon,
+            gamma=self.gamma,
+            n_episodes=self.data.n_episodes,
+            notes=(*self.notes, *notes),
+            **fields,
+        )
+
+
+def pose(
+    data: Dataset,
+    policies: Sequence[PolicyLike],
+    *,
+    gamma: float = 1.0,
+    horizon: int | None = None,
+    confidence: float = 0.95,
+    reward_range: tuple[float, float] | None = None,
+    client: Client | None = None,
+) -> Problem:
+    """Check a user's arguments, fit the policies to the log and settle the horizon."""
+    if not isinstance(data, Dataset):
+        raise InputError(f"data must be a Dataset (see load_dataset), not {type(data).__name__}")
+    gamma = check_fraction("gamma", gamma)
+    confidence = check_fraction("confidence", confidence, closed=False)
+    declared = check_reward_range(reward_range)
+    targets = [as_policy(policy) for policy in policies]
+    data = _widened(data, targets).on(client)
+    targets = [align(policy, data.metadata.states, data.metadata.actions) for policy in targets]
+    if declared and not within_range(*(seen := data.counts().reward_span), declared):
+        raise InputError(f"the log's rewards span {seen}, outside reward_range {declared}")
+    notes: tuple[str, ...] = ()
+    steps = data.horizon or data.longest if horizon is None else check_horizon(horizon)
+    for policy in targets:
+        policy.check_covers(steps)
+    declared = declared or data.reward_range
+    return Problem(data, tuple(targets), steps, gamma, confidence, declared, notes)
+
+
+def _widened(data: Dataset, policies: Sequence[TabularPolicy]) -> Dataset:
+    """The log, with room for the states and actions that only the policies know."""
+    states, actions = own = data.metadata.states, data.metadata.actions
+    for policy in policies:
+        states = widen(states, policy.states, policy.n_states)
+        actions = widen(actions, policy.actions, policy.n_actions)
+    if (states, actions) == own:
+        return data
+    return data.cached(
+        (states, actions), lambda: Dataset(data.metadata.widened(states, actions), data.parts)
+    ).on(data.client)

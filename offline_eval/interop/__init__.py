@@ -1,0 +1,1 @@
+"""Other tools' datasets, tables and saved policies."""

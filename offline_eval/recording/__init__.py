@@ -1,0 +1,1 @@
+"""Recording episodes: the logger wrappers and collect."""

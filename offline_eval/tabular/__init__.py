@@ -1,0 +1,1 @@
+"""Spaces, policies, the MDP and its recursions. Nothing here reads or writes files."""

@@ -1,0 +1,93 @@
+"""What a Gymnasium environment reveals of its model, and when that can be trusted."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from offline_eval.arrays import Floats
+from offline_eval.errors import InputError
+from offline_eval.tabular.dynamics import Dynamics
+
+# Wrappers that pass observations, actions, rewards and terminations through untouched.
+# Another wrapper says so with the class attribute `keeps_model = True`.
+_TRANSPARENT = {
+    "TimeLimit",
+    "OrderEnforcing",
+    "PassiveEnvChecker",
+    "RecordEpisodeStatistics",
+    "RenderCollection",
+    "HumanRendering",
+    "RecordVideo",
+}
+
+
+def make_env(env_id: str, **options: Any) -> gym.Env[Any, Any]:
+    """`gym.make`, with a mistaken id or option reported as bad input."""
+    try:
+        return gym.make(env_id, **options)
+    except InputError:
+        raise
+    except (gym.error.Error, ImportError, TypeError, KeyError, ValueError, AssertionError) as error:
+        given = f" with {options}" if options else ""
+        raise InputError(f"cannot make the environment {env_id!r}{given}: {error}") from error
+
+
+def env_name(env: gym.Env[Any, Any]) -> str:
+    """The id of an environment, or else the name of its class."""
+    spec = env.unwrapped.spec
+    return spec.id if spec else type(env.unwrapped).__name__
+
+
+def time_limit(env: gym.Env[Any, Any]) -> int | None:
+    """The number of steps after which the environment truncates, if it does."""
+    limits = [w._max_episode_steps for w in _wrappers(env) if isinstance(w, gym.wrappers.TimeLimit)]
+    own = getattr(env.unwrapped, "time_limit", None)  # Our environments truncate by themselves.
+    if hasattr(env.unwrapped, "mdp") and own is not None:
+        limits.append(own)
+    return min(map(int, limits), default=None)
+
+
+def check_wrappers(env: gym.Env[Any, Any]) -> None:
+    """Refuse an environment whose wrappers may change what its model says."""
+    for wrapper in _wrappers(env):
+        kind = type(wrapper)
+        stock = kind.__module__.startswith("gymnasium.") and kind.__name__ in _TRANSPARENT
+        if not (stock or vars(kind).get("keeps_model")):
+            raise InputError(
+                f"the model of {env_name(env)} does not hold under the wrapper {kind.__name__}"
+            )
+
+
+def read_table(env: gym.Env[Any, Any]) -> tuple[Floats, Dynamics]:
+    """The start distribution and dynamics of an unwrapped toy-text environment."""
+    table = getattr(env, "P", None)
+    if table is None:
+        raise InputError(f"{env_name(env)} has no transition table P over its observations")
+    if getattr(env, "fickle_passenger", False):
+        raise InputError(f"P is not the model of {env_name(env)} with fickle_passenger=True")
+    for method in (env.step, env.reset):
+        if not getattr(method, "__module__", "").startswith("gymnasium.envs.toy_text."):
+            raise InputError(
+                f"P may not be the model of {env_name(env)}, which has its own step or reset; "
+                "if it is, build the model with TabularMDP.from_arrays"
+            )
+    rows = [(s, a, *outcome) for s in table for a in table[s] for outcome in table[s][a]]
+    state, action, prob, next_state, reward, terminal = np.array(rows, dtype=np.float64).T
+    return env.get_wrapper_attr("initial_state_distrib"), Dynamics.from_outcomes(
+        len(table),
+        len(table[0]),
+        state=state,
+        action=action,
+        prob=prob,
+        next_state=next_state,
+        reward=reward,
+        terminal=terminal,
+    )
+
+
+def _wrappers(env: gym.Env[Any, Any]) -> Iterator[gym.Wrapper[Any, Any, Any, Any]]:
+    while isinstance(env, gym.Wrapper):
+        yield env
+        env = env.env

@@ -1,0 +1,264 @@
+"""A policy as a table of action probabilities."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from offline_eval.arrays import Bools, Floats, Ints, as_floats, ratio
+from offline_eval.errors import InputError, check_count, check_fraction
+from offline_eval.tabular.spaces import Range, Space, SpaceLike, as_space, check_sizes
+
+# Wide enough for float32 rows, far too narrow to take a table of Q-values for probabilities.
+SUM_TOLERANCE = 1e-5
+
+
+class TabularPolicy:
+    """Action probabilities of shape (S, A), or (H, S, A) when they change with the step.
+
+    A row of zeros or of NaNs leaves its state undefined, which is an error only if the policy
+    has to act there. With `states` and `actions`, rows and columns are matched to a log by label.
+    """
+
+    def __init__(
+        self, probs: ArrayLike, *, states: SpaceLike | None = None, actions: SpaceLike | None = None
+    ) -> None:
+        self.probs: Floats = _check_probabilities(_as_table("a policy", probs))
+        self.probs.flags.writeable = False
+        self.states = _own_space("states", states, self.n_states)
+        self.actions = _own_space("actions", actions, self.n_actions)
+
+    @classmethod
+    def uniform(cls, n_states: int, n_actions: int) -> TabularPolicy:
+        """Every action equally likely."""
+        check_sizes(check_count("n_states", n_states), check_count("n_actions", n_actions))
+        return cls(np.full((n_states, n_actions), 1 / n_actions))
+
+    @classmethod
+    def greedy(cls, q: ArrayLike) -> TabularPolicy:
+        """The action with the highest Q-value; the first of them on a tie, as `np.argmax`."""
+        return cls.epsilon_greedy(q, 0.0)
+
+    @classmethod
+    def epsilon_greedy(cls, q: ArrayLike, epsilon: float) -> TabularPolicy:
+        """The greedy action, or with probability `epsilon` one of all actions at random."""
+        epsilon = check_fraction("epsilon", epsilon)
+        scores, defined = _as_scores(q)
+        n_actions = scores.shape[-1]
+        best = scores.argmax(axis=-1, keepdims=True) == np.arange(n_actions)
+        return cls(((1 - epsilon) * best + epsilon / n_actions) * defined)
+
+    @classmethod
+    def softmax(cls, q: ArrayLike, temperature: float = 1.0) -> TabularPolicy:
+        """Probabilities in proportion to exp(q / temperature)."""
+        if not temperature > 0:
+            raise InputError(f"temperature must be above 0, not {temperature!r}")
+        scores, defined = _as_scores(q)
+        weights = np.exp((scores - scores.max(axis=-1, keepdims=True)) / temperature)
+        return cls(weights / weights.sum(axis=-1, keepdims=True) * defined)
+
+    @classmethod
+    def from_actions(cls, actions: ArrayLike, n_actions: int) -> TabularPolicy:
+        """One action index per state, of shape (S,) or (H, S). −1 or NaN leaves it undefined."""
+        chosen = as_floats("a table of actions", actions)
+        if chosen.ndim not in (1, 2) or chosen.size == 0:
+            raise InputError(f"a table of actions has shape (S,) or (H, S), not {chosen.shape}")
+        check_sizes(chosen.shape[-1], check_count("n_actions", n_actions))
+        probs = chosen[..., None] == np.arange(n_actions)
+        wrong = ~(probs.any(axis=-1) | (chosen == -1) | np.isnan(chosen))
+        if wrong.any():
+            raise InputError(
+                f"the action at {_first_place(wrong)} is {chosen[wrong][0]:g}, "
+                f"not one of 0…{n_actions - 1}"
+            )
+        return cls(probs)
+
+    @classmethod
+    def from_dict(
+        cls, choices: Mapping[Any, Any], states: SpaceLike, actions: SpaceLike
+    ) -> TabularPolicy:
+        """Map observations to choices: an action, A probabilities, or {action: probability}.
+
+        Observations that are left out are undefined.
+        """
+        observed, acted = as_space(states), as_space(actions)
+        rows = {observed.index(observation): choice for observation, choice in choices.items()}
+        return cls._tabulate(rows.get, observed, acted)
+
+    @classmethod
+    def from_callable(
+        cls, choose: Callable[[Any], Any], states: SpaceLike, actions: SpaceLike
+    ) -> TabularPolicy:
+        """Ask `choose(observation)` once per state for a choice as in `from_dict`, or None.
+
+        A function that samples its action would be frozen at one draw, so it is refused.
+        """
+        observed, acted = as_space(states), as_space(actions)
+
+        def tabulate() -> TabularPolicy:
+            return cls._tabulate(lambda state: choose(observed.element(state)), observed, acted)
+
+        policy = tabulate()
+        if np.isin(policy.probs, (0, 1)).all():
+            for _ in range(max(1, 1000 // observed.size)):
+                differs = (tabulate().probs != policy.probs).any(axis=1)
+                if differs.any():
+                    raise InputError(
+                        f"the function chose different actions at state "
+                        f"{observed.label(int(differs.argmax()))} when asked again; "
+                        "a random policy must return its action probabilities"
+                    )
+        return policy
+
+    @classmethod
+    def _tabulate(
+        cls, choice_at: Callable[[int], Any], states: Space, actions: Space
+    ) -> TabularPolicy:
+        check_sizes(states.size, actions.size)
+        probs = np.zeros((states.size, actions.size))
+        for state, row in enumerate(probs):
+            _fill_row(row, choice_at(state), actions)
+        return cls(probs, states=states, actions=actions)
+
+    @property
+    def n_states(self) -> int:
+        return int(self.probs.shape[-2])
+
+    @property
+    def n_actions(self) -> int:
+        return int(self.probs.shape[-1])
+
+    @property
+    def horizon(self) -> int | None:
+        """The number of steps that a per-step policy covers; None for a stationary one."""
+        return len(self.probs) if self.probs.ndim == 3 else None
+
+    @cached_property
+    def defined(self) -> Bools:
+        """Where the policy says what to do, of shape (S,) or (H, S)."""
+        return np.asarray(self.probs @ np.ones(self.n_actions) > 0)
+
+    def at(self, step: int) -> Floats:
+        """The (S, A) table in force at a step."""
+        return self.probs if self.horizon is None else self.probs[step]
+
+    def probability(self, steps: Ints, states: Ints, actions: Ints) -> Floats:
+        """π_t(a|s) for arrays of steps, state indices and action indices."""
+        index = states.astype(np.int64) * self.n_actions + actions
+        if self.horizon is not None:
+            index += steps.astype(np.int64) * (self.n_states * self.n_actions)
+        return self.probs.ravel().take(index)
+
+    def sample(self, state: int, rng: np.random.Generator, step: int = 0) -> int:
+        """Draw an action index at a state index."""
+        cumulative = self.at(step)[state].cumsum()
+        if cumulative[-1] == 0:
+            raise self.undefined_at(state, step)
+        return int(cumulative.searchsorted(rng.random() * cumulative[-1], side="right"))
+
+    def with_spaces(self, states: SpaceLike | None, actions: SpaceLike | None) -> TabularPolicy:
+        """The same table, its rows and columns named by these spaces."""
+        named = copy.copy(self)
+        named.states = _own_space("states", states, self.n_states)
+        named.actions = _own_space("actions", actions, self.n_actions)
+        return named
+
+    def check_covers(self, horizon: int) -> None:
+        """Refuse a per-step policy that stops before the horizon."""
+        if self.horizon is not None and self.horizon < horizon:
+            raise InputError(
+                f"the policy covers {self.horizon} steps, but the horizon is {horizon}"
+            )
+
+    def undefined_at(self, state: int, step: int) -> InputError:
+        """The error for having to act at an undefined state."""
+        label = (self.states or Range(self.n_states)).label(state)
+        return InputError(
+            f"the policy has no action probabilities for state {label}, "
+            f"where it has to act at step {step}"
+        )
+
+    def __repr__(self) -> str:
+        steps = "stationary" if self.horizon is None else f"{self.horizon} steps"
+        return f"TabularPolicy({self.n_states} states, {self.n_actions} actions, {steps})"
+
+
+PolicyLike = TabularPolicy | ArrayLike
+
+
+def as_policy(policy: PolicyLike) -> TabularPolicy:
+    """Accept a bare table of probabilities wherever a policy is wanted."""
+    return policy if isinstance(policy, TabularPolicy) else TabularPolicy(policy)
+
+
+def _as_table(name: str, values: ArrayLike) -> Floats:
+    table = as_floats(name, values)
+    if table.ndim not in (2, 3) or table.size == 0:
+        raise InputError(f"{name} has shape (S, A) or (H, S, A), not {table.shape}")
+    return table
+
+
+def _check_probabilities(table: Floats) -> Floats:
+    ones = np.ones(table.shape[-1])
+    if not table.min() >= 0 or table.max() == np.inf:
+        table[np.isnan(table).all(axis=-1)] = 0
+        totals = np.where((np.isfinite(table) & (table >= 0)).all(axis=-1), 0, np.nan)
+        totals += np.nan_to_num(table, posinf=0, neginf=0) @ ones
+    else:
+        totals = table @ ones
+    wrong = ~((abs(totals - 1) <= SUM_TOLERANCE) | (totals == 0))
+    if wrong.any():
+        row = table[wrong][0]
+        shown = np.array2string(row, precision=4, threshold=8, separator=", ")
+        raise InputError(
+            f"the policy's row at {_first_place(wrong)} is not probabilities: {shown} "
+            f"(each must be at least 0, and they must sum to 1, not {sum(row.tolist()):.6g})"
+        )
+    if not totals.any():
+        raise InputError("the policy is undefined at every state: all its rows are zero")
+    rounded = (totals > 0) & (abs(totals - 1) > 1e-12)
+    table[rounded] = ratio(table[rounded], totals[rounded][:, None])
+    return table
+
+
+def _as_scores(q: ArrayLike) -> tuple[Floats, Bools]:
+    """Q-values with undefined rows set to 0, and the mask of defined rows (…, S, 1)."""
+    scores = _as_table("a table of Q-values", q)
+    undefined = (np.isnan(scores) | (scores == -np.inf)).all(axis=-1)
+    scores[undefined] = 0
+    wrong = np.asarray(~(scores < np.inf).all(axis=-1))
+    if wrong.any():
+        raise InputError(f"the Q-values at {_first_place(wrong)} are {scores[wrong][0].tolist()}")
+    return scores, ~undefined[..., None]
+
+
+def _first_place(mask: Bools) -> str:
+    *step, state = np.argwhere(mask)[0]
+    return f"state {state}" + (f" of step {step[0]}" if step else "")
+
+
+def _own_space(what: str, space: SpaceLike | None, size: int) -> Space | None:
+    own = None if space is None else as_space(space)
+    if own is not None and own.size != size:
+        raise InputError(f"the policy has {size:,} {what}, but there are {own.size:,} in {own}")
+    return own
+
+
+def _fill_row(row: Floats, choice: Any, actions: Space) -> None:
+    if choice is None:
+        return
+    try:
+        row[actions.index(choice)] = 1
+    except InputError:
+        if isinstance(choice, Mapping):
+            for action, probability in choice.items():
+                row[actions.index(action)] = probability
+        elif np.size(choice) == len(row):
+            row[:] = as_floats("action probabilities", choice).ravel()
+        else:
+            raise

@@ -1,0 +1,188 @@
+"""The backward pass (values) and the forward pass (occupancies), for K policies at once.
+
+Steps run t = 0…H−1. V_t(s) is the expected discounted reward from step t on, with V_H = 0, and
+Q_t the same after a given action. d_t is the chance of being alive in a state at step t, and the
+flow is that of taking a cell's action there. Arrays over states have a last row for "ended".
+
+On a true model these give exact values and bounds; on a counted one, TMIS and its variance.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import NamedTuple
+
+import numpy as np
+
+from offline_eval.arrays import Floats
+from offline_eval.errors import InputError
+from offline_eval.tabular.dynamics import Dynamics
+from offline_eval.tabular.policy import TabularPolicy
+
+MAX_VALUES = 500_000_000
+
+Choices = Callable[[int], Floats]
+"""For a step, the chance (C, K) that each policy takes each cell's action in its state."""
+
+
+@dataclass(frozen=True, eq=False)
+class Process:
+    """A start distribution, and the dynamics in force over each stretch of steps."""
+
+    start: Floats  # (S,)
+    stretches: tuple[Dynamics, ...]
+    first_steps: tuple[int, ...]  # ascending from 0, one a stretch
+    horizon: int
+
+    @property
+    def n_states(self) -> int:
+        return self.stretches[0].n_states
+
+    @property
+    def n_actions(self) -> int:
+        return self.stretches[0].n_actions
+
+    def stretch_at(self, step: int) -> int:
+        """The index of the stretch that holds a step."""
+        return bisect_right(self.first_steps, step) - 1
+
+    def at(self, step: int) -> Dynamics:
+        """The dynamics in force at a step."""
+        return self.stretches[self.stretch_at(step)]
+
+
+class Visit(NamedTuple):
+    """Where K policies are at one step."""
+
+    step: int
+    dynamics: Dynamics
+    occupancy: Floats  # (S + 1, K)
+    flow: Floats  # (C, K)
+
+
+class Sensitivity(NamedTuple):
+    """How the values of K policies depend on the outcomes of one pool of steps."""
+
+    steps: range
+    dynamics: Dynamics
+    weight: Floats  # (C, K) Σ_t γ^t · flow_t
+    residual: Floats  # (M, K) Σ_t γ^t · flow_t · (r + γ V_{t+1}(s') − Q_t)
+
+    @property
+    def spread(self) -> Floats:
+        """(C, K) A cell that is visited N times adds spread / N to the variance."""
+        noise = self.weight**2 * self.dynamics.noise[:, None]
+        return self.dynamics.expectation(self.residual**2) + noise
+
+
+def policy_choices(process: Process, policies: Sequence[TabularPolicy]) -> Choices:
+    """Look the policies up at each step's cells: once a stretch if they are all stationary."""
+    stationary = all(policy.horizon is None for policy in policies)
+    latest: dict[int, Floats] = {}
+
+    def choices(step: int) -> Floats:
+        key = process.stretch_at(step) if stationary else step
+        if key not in latest:
+            dynamics = process.at(step)
+            table = np.empty((dynamics.n_cells, len(policies)))
+            for column, policy in enumerate(policies):
+                table[:, column] = policy.at(step).ravel().take(dynamics.pairs, mode="clip")
+            if dynamics.has_spare:
+                table[-1] = 1
+            latest.clear()
+            latest[key] = table
+        return latest[key]
+
+    return choices
+
+
+def action_values(dynamics: Dynamics, next_values: Floats, gamma: float) -> Floats:
+    """Q_t (C, K) = r + γ P V_{t+1}, from V_{t+1} (S + 1, K)."""
+    q = np.asarray(dynamics.transition @ next_values)
+    if gamma != 1:
+        q *= gamma
+    q += dynamics.mean_reward[:, None]
+    return q
+
+
+def backward(
+    process: Process, gamma: float, width: int, choose: Callable[[int, Floats], Floats]
+) -> Floats:
+    """V (H + 1, S + 1, K), where `choose(t, Q_t)` gives the choices (C, K) at each step."""
+    shape = (process.horizon + 1, process.n_states + 1, width)
+    if process.horizon * process.n_states > MAX_VALUES:
+        raise InputError(
+            f"{process.horizon:,} steps of {process.n_states:,} states is above the limit of "
+            f"{MAX_VALUES:,} for their product"
+        )
+    values = np.zeros(shape)
+    for step in reversed(range(process.horizon)):
+        dynamics = process.at(step)
+        q = action_values(dynamics, values[step + 1], gamma)
+        q *= choose(step, q)
+        values[step] = dynamics.total_by_state(q)
+    return values
+
+
+def state_values(process: Process, choices: Choices, gamma: float) -> Floats:
+    """V (H + 1, S + 1, K) of fixed policies."""
+    width = choices(process.horizon - 1).shape[1]
+    return backward(process, gamma, width, lambda step, _: choices(step))
+
+
+def forward(process: Process, choices: Choices) -> Iterator[Visit]:
+    """Yield the undiscounted occupancy and flow of each step in turn."""
+    occupancy = np.zeros((process.n_states + 1, choices(0).shape[1]))
+    occupancy[:-1] = process.start[:, None]
+    for step in range(process.horizon):
+        dynamics = process.at(step)
+        flow = dynamics.mass_by_cell(occupancy)
+        flow *= choices(step)
+        yield Visit(step, dynamics, occupancy, flow)
+        occupancy = np.asarray(dynamics.arrival @ flow)
+        occupancy[-1] = 0
+
+
+def sensitivities(
+    visits: Iterator[Visit], values: Floats, gamma: float, pool_of: Callable[[int], int]
+) -> Iterator[Sensitivity]:
+    """Sum a forward pass over each pool: a run of steps with one `pool_of(step)`.
+
+    To first order, a logged transition moves the estimate by its residual over the number of
+    visits to its cell in the pool (Yin and Wang, 2020, for pools of one step).
+    """
+    for _, pool in groupby(visits, lambda visit: pool_of(visit.step)):
+        steps: list[int] = []
+        for step, dynamics, _, flow in pool:
+            discounted = flow if gamma == 1 else flow * gamma**step
+            if not steps:
+                weight = np.zeros_like(flow)
+                onward = np.zeros((len(dynamics.cell), flow.shape[1]))
+            steps.append(step)
+            weight += discounted
+            ahead = values[step + 1].take(dynamics.successor, axis=0)
+            ahead *= discounted.take(dynamics.cell, axis=0)
+            onward += ahead
+        residual = weight[dynamics.cell] * dynamics.reward[:, None] + gamma * onward
+        residual -= dynamics.expectation(residual)[dynamics.cell]
+        yield Sensitivity(range(steps[0], steps[-1] + 1), dynamics, weight, residual)
+
+
+def start_residual(process: Process, values: Floats) -> Floats:
+    """(S, K) √P(s_0) · (V_0(s_0) − v): its squares sum to the variance of V_0(s_0)."""
+    first = values[0, :-1]
+    return np.asarray(np.sqrt(process.start)[:, None] * (first - process.start @ first))
+
+
+def check_defined(process: Process, policy: TabularPolicy) -> None:
+    """Refuse a policy that can reach a state at which it does not say what to do."""
+    if policy.defined.all():
+        return
+    for visit in forward(process, policy_choices(process, [policy])):
+        defined = policy.defined if policy.horizon is None else policy.defined[visit.step]
+        stuck = (visit.occupancy[: policy.n_states, 0] > 0) & ~defined
+        if stuck.any():
+            raise policy.undefined_at(int(stuck.argmax()), visit.step)
