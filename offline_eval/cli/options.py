@@ -1,0 +1,72 @@
+"""The options that several commands share."""
+
+import json
+from collections.abc import Sequence
+from enum import StrEnum
+from typing import Annotated, Any
+
+import typer
+
+from offline_eval.errors import InputError
+
+
+class Kind(StrEnum):
+    """What the numbers in a policy file are."""
+
+    probs = "probs"
+    q = "q"
+    logits = "logits"
+    actions = "actions"
+
+
+PolicyKind = Annotated[
+    Kind | None,
+    typer.Option(
+        "--policy-kind", help="What the policy file holds, where its numbers leave it open."
+    ),
+]
+EnvOptions = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--option",
+        metavar="KEY=VALUE",
+        help="An option of the environment, such as is_rainy=true. Repeat it for several.",
+    ),
+]
+Horizon = Annotated[
+    int | None,
+    typer.Option("--horizon", help="The number of steps; by default, the time limit."),
+]
+Gamma = Annotated[float, typer.Option("--gamma", help="The discount per step.")]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the file if it exists.")]
+
+# Text such as "False" is true to an environment, so every spelling must become the constant.
+_CONSTANTS = {"true": True, "false": False, "none": None, "null": None}
+
+
+def parse_env_options(pairs: Sequence[str] | None) -> dict[str, Any]:
+    """Read KEY=VALUE pairs. A value is JSON (a number, true, a list…), or else plain text."""
+    options: dict[str, Any] = {}
+    for pair in pairs or ():
+        key, equals, text = (part.strip() for part in pair.partition("="))
+        if not (equals and key.isidentifier()):
+            raise InputError(f"--option takes KEY=VALUE, not {pair!r}")
+        if key in options:
+            raise InputError(f"--option {key} is given twice")
+        options[key] = _parse_value(key, text)
+    return options
+
+
+def _parse_value(key: str, text: str) -> Any:
+    if text.lower() in _CONSTANTS:
+        return _CONSTANTS[text.lower()]
+    try:
+        return json.loads(text)
+    except ValueError:
+        if text.lower() in ("", "no", "off") or text.startswith(("[", "{", "(")):
+            raise InputError(
+                f'--option {key} must be a number, true, false, text or a JSON list such as ["SF", '
+                f'"FG"], not {text!r}'
+            ) from None
+        return text
