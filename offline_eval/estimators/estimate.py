@@ -9,16 +9,15 @@ from statistics import NormalDist
 
 @dataclass(frozen=True)
 class Gap:
-    """A state and action at which the target acts and the log has little or nothing."""
+    """A state and action that the target takes and the log has not seen."""
 
     state: str
-    action: str | None  # None: the log has no action at all in this state
-    share: float  # of the target's episodes that go through it, at most 1
-    visits: int
+    action: str
+    share: float  # of the target's episodes, for which it is the first such pair
     never_taken: bool = False  # the logger evidently never does this
 
     def __str__(self) -> str:
-        return f"state {self.state}" + ("" if self.action is None else f", action {self.action}")
+        return f"state {self.state}, action {self.action}"
 
 
 @dataclass(frozen=True)
@@ -54,3 +53,11 @@ class Estimate:
 def normal_quantile(confidence: float) -> float:
     """The z for which a standard normal lies within ±z with this probability."""
     return -NormalDist().inv_cdf((1 - confidence) / 2)
+
+
+def student_quantile(confidence: float, degrees: float) -> float:
+    """The same for Student's t, by its expansion in 1 / degrees (SciPy is slow to import)."""
+    z, inverse = normal_quantile(confidence), 1 / max(degrees, 1)
+    terms = (z**2 + 1) / 4, (5 * z**4 + 16 * z**2 + 3) / 96
+    third = (3 * z**6 + 19 * z**4 + 17 * z**2 - 15) / 384
+    return z * (1 + inverse * (terms[0] + inverse * (terms[1] + inverse * third)))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,8 +13,10 @@ import numpy as np
 from offline_eval.arrays import Floats
 from offline_eval.data.checks import within_range
 from offline_eval.data.dataset import Dataset
-from offline_eval.errors import InputError, check_fraction, check_horizon, check_reward_range
+from offline_eval.errors import InputError, check_fraction, check_reward_range
 from offline_eval.estimators.estimate import Estimate
+from offline_eval.estimators.horizon import settle_horizon
+from offline_eval.estimators.limits import flags_limit_as_termination
 from offline_eval.tabular.alignment import align, widen
 from offline_eval.tabular.policy import PolicyLike, TabularPolicy, as_policy
 
@@ -36,6 +39,43 @@ class Problem:
     def only(self, *indices: int) -> Problem:
         """The same question about some of the policies."""
         return replace(self, policies=tuple(self.policies[index] for index in indices))
+
+    @cached_property
+    def may_end(self) -> bool:
+        """Whether the log shows episodes that terminate before the horizon."""
+        early = self.data.endings[: self.horizon, 1]
+        if flags_limit_as_termination(self.data, self.horizon):
+            early = early[: self.data.longest]
+        return bool(early.any())
+
+    @cached_property
+    def plausible_rewards(self) -> tuple[float, float]:
+        """The declared range of a step's reward, or else the range seen, if rewards varied."""
+        lowest, highest = self.data.counts().reward_span
+        low, high = self.reward_range or (-math.inf, math.inf)
+        # Rewards that never varied give no scale, unless the lengths of the episodes do.
+        if lowest == highest and (lowest == 0 or not self.may_end):
+            return low, high
+        return (low if low > -math.inf else lowest), (high if high < math.inf else highest)
+
+    def feasible(self, low: float, high: float, value: float) -> tuple[float, float]:
+        """An interval around `value`, cut to what the declared rewards can add up to."""
+        least, most = self._feasible
+        return float(np.fmin(max(low, least), value)), float(np.fmax(min(high, most), value))
+
+    @cached_property
+    def _feasible(self) -> tuple[float, float]:
+        least, most = self.return_range()
+        return least[0], most[0]
+
+    def pair_labels(self, pair: int) -> tuple[str, str]:
+        """The state and the action of the pair s·A + a, as text."""
+        state, action = divmod(int(pair), self.data.n_actions)
+        metadata = self.data.metadata
+        known = state < self.data.n_states
+        return metadata.states.label(state) if known else "unrecorded", metadata.actions.label(
+            action
+        )
 
     def return_range(
         self, step_range: tuple[float, float] | None = None, *, may_end: bool = True
@@ -91,8 +131,7 @@ def pose(
     targets = [align(policy, data.metadata.states, data.metadata.actions) for policy in targets]
     if declared and not within_range(*(seen := data.counts().reward_span), declared):
         raise InputError(f"the log's rewards span {seen}, outside reward_range {declared}")
-    notes: tuple[str, ...] = ()
-    steps = data.horizon or data.longest if horizon is None else check_horizon(horizon)
+    steps, notes = settle_horizon(data, targets, gamma, horizon)
     for policy in targets:
         policy.check_covers(steps)
     declared = declared or data.reward_range

@@ -152,7 +152,7 @@ class Dynamics:
             mass[-1] = self._idle @ per_state
         return mass
 
-    @property
+    @cached_property
     def _idle(self) -> Bools:
         idle = np.ones(self.n_states + 1, dtype=bool)
         idle[self.acting] = False

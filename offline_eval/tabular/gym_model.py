@@ -10,16 +10,20 @@ from offline_eval.arrays import Floats
 from offline_eval.errors import InputError
 from offline_eval.tabular.dynamics import Dynamics
 
-# Wrappers that pass observations, actions, rewards and terminations through untouched.
-# Another wrapper says so with the class attribute `keeps_model = True`.
+# Other libraries' wrappers that leave the model alone. A user's own wrapper can say so with the
+# class attribute `keeps_model = True`.
 _TRANSPARENT = {
-    "TimeLimit",
-    "OrderEnforcing",
-    "PassiveEnvChecker",
-    "RecordEpisodeStatistics",
-    "RenderCollection",
-    "HumanRendering",
-    "RecordVideo",
+    "gymnasium": {
+        "DictInfoToList",
+        "HumanRendering",
+        "OrderEnforcing",
+        "PassiveEnvChecker",
+        "RecordEpisodeStatistics",
+        "RecordVideo",
+        "RenderCollection",
+        "TimeLimit",
+    },
+    "stable_baselines3": {"Monitor"},
 }
 
 
@@ -42,22 +46,26 @@ def env_name(env: gym.Env[Any, Any]) -> str:
 
 def time_limit(env: gym.Env[Any, Any]) -> int | None:
     """The number of steps after which the environment truncates, if it does."""
-    limits = [w._max_episode_steps for w in _wrappers(env) if isinstance(w, gym.wrappers.TimeLimit)]
+    limits = [w._max_episode_steps for w in wrappers(env) if isinstance(w, gym.wrappers.TimeLimit)]
     own = getattr(env.unwrapped, "time_limit", None)  # Our environments truncate by themselves.
     if hasattr(env.unwrapped, "mdp") and own is not None:
         limits.append(own)
     return min(map(int, limits), default=None)
 
 
+def keeps_model(wrapper: object) -> bool:
+    """Whether a wrapper passes observations, actions, rewards and terminations through."""
+    kind = type(wrapper)
+    stock = kind.__name__ in _TRANSPARENT.get(kind.__module__.partition(".")[0], ())
+    return stock or bool(vars(kind).get("keeps_model"))
+
+
 def check_wrappers(env: gym.Env[Any, Any]) -> None:
     """Refuse an environment whose wrappers may change what its model says."""
-    for wrapper in _wrappers(env):
-        kind = type(wrapper)
-        stock = kind.__module__.startswith("gymnasium.") and kind.__name__ in _TRANSPARENT
-        if not (stock or vars(kind).get("keeps_model")):
-            raise InputError(
-                f"the model of {env_name(env)} does not hold under the wrapper {kind.__name__}"
-            )
+    for wrapper in wrappers(env):
+        if not keeps_model(wrapper):
+            name = type(wrapper).__name__
+            raise InputError(f"the model of {env_name(env)} does not hold under the wrapper {name}")
 
 
 def read_table(env: gym.Env[Any, Any]) -> tuple[Floats, Dynamics]:
@@ -87,7 +95,8 @@ def read_table(env: gym.Env[Any, Any]) -> tuple[Floats, Dynamics]:
     )
 
 
-def _wrappers(env: gym.Env[Any, Any]) -> Iterator[gym.Wrapper[Any, Any, Any, Any]]:
-    while isinstance(env, gym.Wrapper):
+def wrappers(env: object) -> Iterator[object]:
+    """The wrappers around a single or a vector environment, outermost first."""
+    while isinstance(env, gym.Wrapper | gym.vector.VectorWrapper):
         yield env
         env = env.env

@@ -175,6 +175,12 @@ class TabularPolicy:
                 f"the policy covers {self.horizon} steps, but the horizon is {horizon}"
             )
 
+    def check_acts(self, step: int, reached: Bools) -> None:
+        """Refuse to be undefined at any of the states (S,) that are reached at a step."""
+        stuck = reached & ~(self.defined if self.horizon is None else self.defined[step])
+        if stuck.any():
+            raise self.undefined_at(int(stuck.argmax()), step)
+
     def undefined_at(self, state: int, step: int) -> InputError:
         """The error for having to act at an undefined state."""
         label = (self.states or Range(self.n_states)).label(state)

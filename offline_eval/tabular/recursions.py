@@ -78,8 +78,15 @@ class Sensitivity(NamedTuple):
         return self.dynamics.expectation(self.residual**2) + noise
 
 
-def policy_choices(process: Process, policies: Sequence[TabularPolicy]) -> Choices:
-    """Look the policies up at each step's cells: once a stretch if they are all stationary."""
+def policy_choices(
+    process: Process,
+    policies: Sequence[TabularPolicy],
+    finish: Callable[[int, Floats], Floats] | None = None,
+) -> Choices:
+    """Look the policies up at each step's cells: once a stretch if they are all stationary.
+
+    `finish(step, choices)` may then alter what was looked up.
+    """
     stationary = all(policy.horizon is None for policy in policies)
     latest: dict[int, Floats] = {}
 
@@ -93,7 +100,7 @@ def policy_choices(process: Process, policies: Sequence[TabularPolicy]) -> Choic
             if dynamics.has_spare:
                 table[-1] = 1
             latest.clear()
-            latest[key] = table
+            latest[key] = finish(step, table) if finish else table
         return latest[key]
 
     return choices
@@ -133,13 +140,18 @@ def state_values(process: Process, choices: Choices, gamma: float) -> Floats:
     return backward(process, gamma, width, lambda step, _: choices(step))
 
 
-def forward(process: Process, choices: Choices) -> Iterator[Visit]:
-    """Yield the undiscounted occupancy and flow of each step in turn."""
+def forward(
+    process: Process, choices: Choices, keep: Callable[[int], Floats] | None = None
+) -> Iterator[Visit]:
+    """Yield the undiscounted occupancy and flow of each step in turn.
+
+    `keep(step)` gives the share (S + 1, K) of each state's occupancy that goes on to act.
+    """
     occupancy = np.zeros((process.n_states + 1, choices(0).shape[1]))
     occupancy[:-1] = process.start[:, None]
     for step in range(process.horizon):
         dynamics = process.at(step)
-        flow = dynamics.mass_by_cell(occupancy)
+        flow = dynamics.mass_by_cell(occupancy * keep(step) if keep else occupancy)
         flow *= choices(step)
         yield Visit(step, dynamics, occupancy, flow)
         occupancy = np.asarray(dynamics.arrival @ flow)
@@ -182,7 +194,4 @@ def check_defined(process: Process, policy: TabularPolicy) -> None:
     if policy.defined.all():
         return
     for visit in forward(process, policy_choices(process, [policy])):
-        defined = policy.defined if policy.horizon is None else policy.defined[visit.step]
-        stuck = (visit.occupancy[: policy.n_states, 0] > 0) & ~defined
-        if stuck.any():
-            raise policy.undefined_at(int(stuck.argmax()), visit.step)
+        policy.check_acts(visit.step, visit.occupancy[: policy.n_states, 0] > 0)

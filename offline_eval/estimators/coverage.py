@@ -1,0 +1,148 @@
+"""Where a target goes that the log has not, and whether the logger ever would have."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import lru_cache
+from itertools import groupby
+from typing import NamedTuple
+
+import numpy as np
+
+from offline_eval.arrays import Bools, Floats, ratio, sum_by
+from offline_eval.data.dataset import Dataset
+from offline_eval.estimators.limits import stops_before
+from offline_eval.estimators.model import CountedModel
+from offline_eval.estimators.problem import Problem
+from offline_eval.tabular import recursions
+
+Mask = Callable[[int], Bools]
+"""For a stretch, a set of (state, action) pairs over the model's states: (S + 1, A)."""
+
+# The checks that need whole episodes look at about this many steps, however long the log.
+SAMPLE_STEPS = 1 << 17
+# An action is evidently never taken once this many uses of it would have been expected.
+_EXPECTED_USES = 8
+
+
+class Meetings(NamedTuple):
+    """The first time that the episodes of K policies take one of a set of pairs."""
+
+    by_step: Floats  # (H, K) the share of episodes
+    by_pair: Floats  # (S + 1, A, K) the same
+    earned: Floats  # (K,) the discounted reward until then
+
+    def bounds(self, least: Floats, most: Floats) -> Floats:
+        """(2, K) The values if the steps from a meeting at t on earn `least[t]`, and `most[t]`."""
+        onward = np.array([least, most])[:, :-1, None]
+        gained = np.zeros((2, *self.by_step.shape))
+        np.multiply(self.by_step, onward, out=gained, where=self.by_step > 0)
+        return np.asarray(self.earned + gained.sum(axis=1))
+
+
+def meet(problem: Problem, model: CountedModel, mask: Mask) -> Meetings:
+    """Follow the targets until they take a masked pair; any other gap is imputed."""
+    policies, width = problem.policies, len(problem.policies)
+    stationary = all(policy.horizon is None for policy in policies)
+    masked = lru_cache(maxsize=1)(mask)
+
+    @lru_cache(maxsize=1)
+    def tables(step: int) -> Floats:
+        stacked = np.full((model.n_states, model.n_actions, width), 1 / model.n_actions)
+        for column, policy in enumerate(policies):
+            stacked[:-1, :, column] = policy.at(step)
+        return stacked
+
+    def run_of(step: int) -> int:
+        """The first step from which nothing below has changed."""
+        return model.first_steps[model.stretch_at(step)] if stationary else step
+
+    @lru_cache(maxsize=1)
+    def stopping(run: int) -> tuple[Floats, Floats, Floats]:
+        """The chance of stopping at each pair, and in each state, and of going on from it."""
+        by_pair = tables(0 if stationary else run) * masked(model.stretch_at(run))[:, :, None]
+        by_state = np.zeros((model.n_states + 1, width))
+        by_state[:-1] = np.ones(model.n_actions) @ by_pair
+        return by_pair, by_state, np.where(by_state > 1 - 1e-12, 0, 1 - by_state)
+
+    def if_going_on(step: int, table: Floats) -> Floats:
+        dynamics = model.at(step)
+        own = slice(dynamics.n_cells - dynamics.has_spare)
+        allowed = ~masked(model.stretch_at(step)).ravel()[dynamics.pairs[own], None]
+        table[own] = ratio(table[own] * allowed, stopping(run_of(step))[2][dynamics.state[own]])
+        return model.impute(step, table) if model.imputes else table
+
+    choices = recursions.policy_choices(model, policies, if_going_on)
+    visits = recursions.forward(model, choices, lambda step: stopping(run_of(step))[2])
+    by_step, earned = np.zeros((model.horizon, width)), np.zeros(width)
+    by_pair = np.zeros((model.n_states, model.n_actions, width))
+    for run, own in groupby(_checked(problem, visits), lambda visit: run_of(visit.step)):
+        stop_by_pair, stop_by_state, _ = stopping(run)
+        arrived = np.zeros_like(stop_by_state)
+        for step, dynamics, occupancy, flow in own:
+            arrived += occupancy
+            by_step[step] = np.einsum("sk,sk->k", occupancy, stop_by_state)
+            earned += problem.gamma**step * (dynamics.mean_reward @ flow)
+        by_pair += arrived[:-1, None] * stop_by_pair
+    return Meetings(by_step, by_pair, earned)
+
+
+def _checked(problem: Problem, visits: Iterator[recursions.Visit]) -> Iterator[recursions.Visit]:
+    """Refuse a target that comes to a state at which it does not say what to do."""
+    partial = [(k, policy) for k, policy in enumerate(problem.policies) if not policy.defined.all()]
+    for visit in visits:
+        for column, policy in partial:
+            policy.check_acts(visit.step, visit.occupancy[: policy.n_states, column] > 0)
+        yield visit
+
+
+def unseen_pairs(model: CountedModel) -> Mask:
+    """The pairs that the log has not seen in a stretch."""
+    return lambda stretch: model.visit_table(stretch) == 0
+
+
+def never_taken(data: Dataset, model: CountedModel) -> Mask:
+    """The unseen pairs that more logging would not bring: the logger evidently avoids them."""
+    overall = sum(map(model.visit_table, range(len(model.stretches))), start=np.zeros(1))
+    shares = ratio(overall, overall.sum(axis=1, keepdims=True))
+    avoided = (overall == 0) & (_long_overdue(overall) | _all_accounted_for(data))[:, None]
+    counts = data.counts().before(model.horizon)
+    arrivals = sum_by(counts.successor, counts.tally.visits, model.n_states + 1)[: data.n_states]
+    avoided[:-1][(arrivals >= _EXPECTED_USES) & ~overall[:-1].any(axis=1)] = True
+    tables = [source.policy for source in data.metadata.sources]
+
+    def mask(stretch: int) -> Bools:
+        visits = model.visit_table(stretch)
+        steps = slice(*(*model.first_steps, model.horizon)[stretch : stretch + 2])
+        if steps.start >= data.longest and stops_before(data, model.horizon):
+            return visits == 0
+        # Taken at other steps, where the dynamics differ, and far too often to be missing here.
+        evident = avoided | (visits.sum(axis=1, keepdims=True) * shares >= 2 * _EXPECTED_USES)
+        if all(tables):
+            most = [t.probs[steps].max(0, initial=0) if t.horizon else t.probs for t in tables if t]
+            likeliest = np.max(most, axis=0)
+            evident[:-1] |= (likeliest < 1e-9) & likeliest.any(axis=1, keepdims=True)
+        return np.asarray(evident & (visits == 0))
+
+    return mask
+
+
+def _long_overdue(visits: Floats) -> Bools:
+    """(S + 1,) States visited so often that even this logger's rare actions would have shown."""
+    totals = visits.sum(axis=1)
+    rarest = ratio(np.where(visits > 0, visits, visits.max()).min(axis=1), totals)
+    rare = np.quantile(rarest, 0.25, weights=totals, method="inverted_cdf")
+    return np.asarray(totals * np.maximum(np.minimum(rarest, rare), 1 / 200) >= _EXPECTED_USES)
+
+
+def _all_accounted_for(data: Dataset) -> Bools:
+    """(S + 1,) States where the logged probabilities of the actions seen add up to 1."""
+    accounted = np.zeros(data.n_states + 1, dtype=bool)
+    if data.has_action_probs and (sample := data.sample(SAMPLE_STEPS)).action_probs is not None:
+        pair = sample.states.astype(np.int64) * data.n_actions + sample.actions
+        visits = np.bincount(pair)[pair]
+        mean = sum_by(pair, sample.action_probs, 0)[pair] / visits
+        wobble = sum_by(sample.states, abs(sample.action_probs - mean) / visits, len(accounted))
+        total = sum_by(sample.states, mean / visits, len(accounted))
+        accounted = (abs(total - 1) < 1e-6) & (wobble < 1e-6)
+    return accounted

@@ -1,0 +1,164 @@
+"""TMIS: the exact value of the target in the model counted from the log (Yin and Wang, 2020)."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple, get_args
+
+import numpy as np
+
+from offline_eval.arrays import Floats
+from offline_eval.errors import InputError
+from offline_eval.estimators.base import Estimator
+from offline_eval.estimators.coverage import Meetings, meet, never_taken, unseen_pairs
+from offline_eval.estimators.estimate import Estimate, Gap
+from offline_eval.estimators.limits import stops_before
+from offline_eval.estimators.model import CountedModel, Pooling, Unseen, fit_model
+from offline_eval.estimators.problem import Problem
+from offline_eval.estimators.uncertainty import Margins, Sampling, margins, sampling_error
+from offline_eval.tabular import recursions
+
+# The value is not identified once this share of episodes does what the logger never does.
+UNIDENTIFIED_SHARE = 0.02
+# Policies are swept together, as many as fit this many floats of working memory.
+_SWEEP_FLOATS = 1 << 24
+
+
+class Sweep(NamedTuple):
+    """TMIS for K policies, with what a comparison or a further check needs."""
+
+    problem: Problem
+    model: CountedModel
+    values: Floats  # (H + 1, S + 2, K)
+    sampling: Sampling
+    margins: Margins
+    estimates: list[Estimate]
+
+
+@dataclass(frozen=True)
+class TMIS(Estimator):
+    """The value of the target in the counted model: Σ_s d̂_0(s) V̂_0(s), where
+
+        V̂_t(s) = Σ_a π_t(a|s) [r̂_t(s,a) + γ Σ_s' P̂_t(s'|s,a) V̂_{t+1}(s')].
+
+    `pooling` says which steps share their counts: "none", "all", or with "auto" the stretches
+    over which the log shows no change. `unseen` says what an action with no count is worth:
+    with "impute" as much as the logged actions of its state, and with "zero" nothing.
+    `TMIS(pooling="none", unseen="zero")` is the textbook estimator.
+    """
+
+    pooling: Pooling = "auto"
+    unseen: Unseen = "impute"
+
+    def __post_init__(self) -> None:
+        for name, allowed in (("pooling", get_args(Pooling)), ("unseen", get_args(Unseen))):
+            if getattr(self, name) not in allowed:
+                raise InputError(f"{name} must be one of {allowed}, not {getattr(self, name)!r}")
+
+    def estimate(self, problem: Problem) -> list[Estimate]:
+        return [each for batch in batches(problem) for each in self.sweep(batch).estimates]
+
+    def sweep(self, problem: Problem) -> Sweep:
+        """Evaluate all of the problem's policies in one backward and two forward passes."""
+        model = fit_model(problem.data, problem.horizon, self.pooling, self.unseen)
+        unseen = meet(problem, model, unseen_pairs(model))
+        choices = model.choices(problem.policies)
+        values = recursions.state_values(model, choices, problem.gamma)
+        sampling = sampling_error(problem, model, choices, values)
+        spread = margins(problem, model, values, sampling, unseen)
+        estimates = _describe(self.name, problem, model, sampling, spread, unseen)
+        return Sweep(problem, model, values, sampling, spread, estimates)
+
+
+def batches(problem: Problem) -> list[Problem]:
+    """The problem, split where its policies would not fit in memory together."""
+    data, count = problem.data, len(problem.policies)
+    each = data.n_states * (problem.horizon + 4 * data.n_actions) + len(data.counts().tally.keys)
+    size = max(1, _SWEEP_FLOATS // each)
+    return [problem.only(*range(k, min(k + size, count))) for k in range(0, count, size)]
+
+
+def _describe(
+    name: str,
+    problem: Problem,
+    model: CountedModel,
+    sampling: Sampling,
+    spread: Margins,
+    unseen: Meetings,
+) -> list[Estimate]:
+    onward = problem.return_range()
+    worst = unseen.bounds(*onward)
+    shares = unseen.by_step.sum(axis=0).clip(0, 1)
+    never = None
+    if model.imputes and shares.max() >= UNIDENTIFIED_SHARE:
+        never = meet(problem, model, never_taken(problem.data, model))
+    below, above = spread.around(sampling.variance, problem.confidence)
+    estimates = []
+    for k, value in enumerate(sampling.value.tolist()):
+        stderr, low, high = math.sqrt(sampling.variance[k]), value - below[k], value + above[k]
+        notes = _notes(problem, model, shares[k], math.isinf(high - low))
+        gaps = _gaps(problem, unseen.by_pair[..., k], never_taken=False)
+        if never and (share := never.by_step[:, k].sum()) >= UNIDENTIFIED_SHARE:
+            noise = spread.quantile(problem.confidence) * stderr
+            low, high = never.bounds(*onward)[:, k] + (-noise, noise)
+            gaps = _gaps(problem, never.by_pair[..., k], never_taken=True)
+            value = stderr = math.nan
+            notes = [_not_identified(problem, share, gaps)]
+        estimates.append(
+            problem.result(
+                name,
+                value=value,
+                stderr=stderr,
+                interval=problem.feasible(low, high, value),
+                effective_sample_size=float(sampling.effective_size[k] * (1 - shares[k])),
+                pooling=model.pooling,
+                stretches=model.first_steps,
+                unseen_share=float(shares[k]),
+                worst_case=(float(worst[0, k]), float(worst[1, k])),
+                gaps=gaps,
+                notes=notes,
+            )
+        )
+    return estimates
+
+
+def _gaps(problem: Problem, shares: Floats, *, never_taken: bool) -> tuple[Gap, ...]:
+    """The few pairs that the most episodes meet."""
+    found = np.flatnonzero(shares > 1e-9)
+    worst = found[np.argsort(-shares.ravel()[found], kind="stable")[:5]]
+    return tuple(
+        Gap(*problem.pair_labels(pair), float(shares.flat[pair]), never_taken) for pair in worst
+    )
+
+
+def _notes(problem: Problem, model: CountedModel, share: float, unbounded: bool) -> list[str]:
+    notes = []
+    if share >= 0.01:
+        treatment = "valued like the logged actions" if model.imputes else "counted as worth 0"
+        notes.append(
+            f"{share:.0%} of the target's episodes take an action that the log has not seen "
+            f"there. It is {treatment}, and the interval is wider for it."
+        )
+    if stops_before(problem.data, problem.horizon):
+        notes.append(
+            f"The log stops at step {problem.data.longest:,}; the value assumes that its "
+            f"dynamics hold up to step {problem.horizon:,}."
+        )
+    if unbounded:
+        notes.append(
+            "The log shows too little to bound the value. Declare the lowest and highest reward "
+            "of a step with reward_range (--reward-range) for a finite interval."
+        )
+    return notes
+
+
+def _not_identified(problem: Problem, share: float, gaps: tuple[Gap, ...]) -> str:
+    remedy = "" if problem.reward_range else " Declare reward_range to make it finite."
+    cause = "take an action that the logger evidently never takes there"
+    if stops_before(problem.data, problem.horizon):
+        cause += f", or outlast the log's {problem.data.longest:,} steps"
+    return (
+        f"The value is not identified: {min(share, 1):.0%} of the target's episodes {cause} "
+        f"({'; '.join(map(str, gaps[:3]))}). The interval is the worst case.{remedy}"
+    )
