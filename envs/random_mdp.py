@@ -1,5 +1,6 @@
 """Seeded random MDPs of any size, stationary or changing with the step."""
 
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -89,8 +90,12 @@ def random_mdp(
 class RandomMDPEnv(TabularEnv):
     """A seeded random MDP of any size, stationary or changing."""
 
-    def __init__(self, render_mode: str | None = None, *, seed: int = 0, **options: Any) -> None:
-        mdp = random_mdp(seed=seed, **options)
+    __signature__ = inspect.signature(random_mdp)  # Its options are the builder's.
+
+    def __init__(
+        self, *sizes: int, seed: int = 0, render_mode: str | None = None, **options: Any
+    ) -> None:
+        mdp = random_mdp(*sizes, seed=seed, **options)
         super().__init__(mdp, render_mode=render_mode)
         rng = np.random.default_rng([seed, 1])
         behavior, target = rng.dirichlet(np.ones(mdp.n_actions), (2, mdp.n_states))

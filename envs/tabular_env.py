@@ -17,7 +17,7 @@ from offline_eval.tabular.simulation import ObservedMDP, Simulator
 from offline_eval.tabular.spaces import Range
 
 
-class TabularEnv(gym.Env[int, int]):
+class TabularEnv(gym.Env[Any, Any]):
     """An environment that samples from `mdp` and truncates at its horizon.
 
     With `observations`, one index for each state, the agent is shown that in place of the state.
@@ -105,7 +105,7 @@ class TabularEnv(gym.Env[int, int]):
         reward = float(simulator.rewards(outcome, rng))
         return int(self._model.observe(self._state)), reward, terminated, truncated, {}
 
-    def render(self) -> str | None:  # type: ignore[override]
+    def render(self) -> str | None:
         return self.draw(self._state) if self.render_mode else None
 
 

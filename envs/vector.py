@@ -70,7 +70,7 @@ class TabularVectorEnv(VectorEnv[Ints, Ints, Any]):
         self._ended = terminated | truncated
         return self._observations(), rewards, terminated, truncated, {}
 
-    def render(self) -> tuple[str, ...] | None:  # type: ignore[override]
+    def render(self) -> tuple[str, ...] | None:
         return tuple(map(self.single_env.draw, self._states)) if self.render_mode else None
 
     def _restart(self, chosen: Bools) -> None:

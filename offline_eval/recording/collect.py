@@ -26,7 +26,7 @@ from offline_eval.recording.describe import describe_env
 from offline_eval.tabular import gym_model
 from offline_eval.tabular.alignment import align
 from offline_eval.tabular.mdp import TabularMDP
-from offline_eval.tabular.policy import PolicyLike, as_policy
+from offline_eval.tabular.policy import PolicyLike, TabularPolicy, as_policy
 from offline_eval.tabular.simulation import Categorical, ObservedMDP, Simulator, mean_length
 from offline_eval.tabular.spaces import Range
 
@@ -77,6 +77,15 @@ def open_env(env_id: str, horizon: int | None, /, **options: Any) -> gym.Env[Any
     """Make an environment whose registered time limit gives way to `horizon`."""
     limit = {} if horizon is None else {"max_episode_steps": check_horizon(horizon)}
     return gym_model.make_env(env_id, **options | limit)
+
+
+def usual_policy(env: gym.Env[Any, Any] | TabularMDP, role: str) -> TabularPolicy:
+    """The "behavior" or "target" policy that one of our environments comes with."""
+    policy = getattr(getattr(env, "unwrapped", None), f"{role}_policy", None)
+    if not isinstance(policy, TabularPolicy):
+        name = gym_model.env_name(env) if isinstance(env, gym.Env) else env
+        raise InputError(f"{name} has no usual {role} policy: give one")
+    return policy
 
 
 class Collector:
@@ -155,7 +164,7 @@ class Collector:
         played = 0
         while played < episodes:
             steps: list[tuple[int, int, float]] = []
-            ends = []
+            ends: list[tuple[int, bool, int]] = []
             while len(steps) < _STEPPED_BLOCK and played + len(ends) < episodes:
                 ends.append(self._play(steps, seed, rng))
                 seed = None
@@ -211,7 +220,9 @@ class _SpooledPart:
 def _describe(env: object, notes: str, reward_range: tuple[float, float] | None) -> Metadata:
     if isinstance(env, TabularMDP):
         rewards = env.reward_range if reward_range is None else reward_range
-        return Metadata(Range(env.n_states), Range(env.n_actions), env.horizon, rewards, notes=notes)
+        return Metadata(
+            Range(env.n_states), Range(env.n_actions), env.horizon, rewards, notes=notes
+        )
     if not isinstance(env, gym.Env):
         raise InputError(
             "env must be a single Gymnasium environment, its id or a TabularMDP, "
