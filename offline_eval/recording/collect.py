@@ -145,10 +145,11 @@ class Collector:
     def _simulate(
         self, model: ObservedMDP, episodes: int, rng: np.random.Generator
     ) -> Iterator[Episodes]:
-        per_step, length = self._policy.horizon is not None, self._length
+        per_step = self._policy.horizon is not None
+        fitting = PART_STEPS / self._length
         played = steps = 0
         while played < episodes:
-            size = min(episodes - played, _BATCH_EPISODES, max(1, int(PART_STEPS / length)))
+            size = min(episodes - played, _BATCH_EPISODES, max(1, int(fitting)))
             run = self._simulator.run(self._choices, per_step, size, rng)
             if self.metadata.horizon is None and not run.terminated.all():
                 raise self._endless(f"run past {MAX_HORIZON:,} steps")
@@ -157,7 +158,8 @@ class Collector:
             )
             yield check_episodes(self.metadata, **shown._asdict(), first=played)
             played, steps = played + size, steps + len(run.states)
-            length = steps / played
+            # Batches grow by degrees, since a few short episodes do not rule out long ones.
+            fitting = played * min(8, PART_STEPS / steps)
 
     def _step(self, episodes: int, rng: np.random.Generator) -> Iterator[Episodes]:
         seed: int | None = int(rng.integers(1 << 32))
