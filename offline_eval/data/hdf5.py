@@ -5,31 +5,41 @@ from __future__ import annotations
 import json
 import uuid
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
 from numpy.typing import NDArray
 
-from offline_eval.arrays import Ints
-from offline_eval.data import safe_hdf5
+from offline_eval.arrays import Floats, Ints
+from offline_eval.data import header, safe_hdf5
 from offline_eval.data.checks import check_episodes, check_lengths, index_dtype
 from offline_eval.data.episodes import UNKNOWN, Episodes, count_endings, cut_points, probs_or_nan
-from offline_eval.data.metadata import Metadata, Source
+from offline_eval.data.metadata import Metadata
 from offline_eval.data.parts import PART_STEPS, Part
-from offline_eval.errors import InputError
-from offline_eval.files import PathLike, replacing
-from offline_eval.tabular.policy import TabularPolicy
-from offline_eval.tabular.spaces import space_from_description
+from offline_eval.errors import InputError, check_count
+from offline_eval.files import PathLike, WriterLock, check_writable, journal_of, replacing
 
-FORMAT = "offline-eval"
-VERSION = 1
+MAX_TEXT_BYTES = 1 << 28
 _CHUNK = 1 << 16
+# HDF5 checksums its own structures from the 1.10 layout on, but not text of variable length, nor
+# an attribute above 4 KB. So text has a fixed length, and long text goes into a dataset.
+_LAYOUT = ("v110", "v110")
+_LONGEST_ATTRIBUTE = 3_000
 _STEP_COLUMNS = ("states", "actions", "rewards", "action_probs")
 _EPISODE_COLUMNS = ("lengths", "terminated", "final_states", "sources")
+
+
+class Log(NamedTuple):
+    """A stored log. Each append gives it another id, and moves none of its episodes."""
+
+    metadata: Metadata
+    parts: Sequence[Part]
+    ids: list[str]
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,71 +48,57 @@ class FilePart:
 
     path: Path
     log_id: str
+    checked_bytes: int | None  # the size of the file when it passed the checks
     metadata: Metadata
     episodes: slice
     steps: slice
     endings: Ints
 
     def read(self, with_probs: bool = True) -> Episodes:
-        with safe_hdf5.open_hdf5(self.path) as file:
-            if file.attrs.get("id") != self.log_id:
+        with safe_hdf5.open_hdf5(self.path, checked=True) as file:
+            # The checks visit every chunk, so making them for every part would be quadratic.
+            changed = file.id.get_filesize() != self.checked_bytes
+            if changed:
+                safe_hdf5.check_links(file)
+            if self.log_id not in _read_field(file, "ids"):
                 raise InputError("the file was replaced after it was loaded; load it again")
-            columns = {
-                name: safe_hdf5.dataset(file, _place(name))[
-                    self.steps if name in _STEP_COLUMNS else self.episodes
-                ]
-                for name in _column_names(self.metadata, with_probs)
-            }
+            columns = {}
+            for name in _column_names(self.metadata, with_probs):
+                column = safe_hdf5.dataset(file, _place(name)) if changed else file[_place(name)]
+                columns[name] = column[self.steps if name in _STEP_COLUMNS else self.episodes]
             return check_episodes(self.metadata, **columns, first=self.episodes.start)
 
 
 def write(path: PathLike, metadata: Metadata, parts: Sequence[Part], *, overwrite: bool) -> None:
-    """Write a log, a part at a time. `path` appears only once it is whole."""
-    endings = [part.endings.sum(axis=1) for part in parts]
-    n_episodes = sum(int(own.sum()) for own in endings)
-    n_steps = sum(int(own @ np.arange(len(own))) for own in endings)
-    last_state = metadata.states.size - 1
-    with replacing(path, overwrite=overwrite) as stream, h5py.File(stream, "w") as file:
-        rewards = (_reward_dtype(part.read(with_probs=False).rewards) for part in parts)
-        dtypes = {
-            "states": index_dtype(0, last_state),
-            "actions": index_dtype(0, metadata.actions.size - 1),
-            "rewards": np.result_type(np.int8, *set(rewards)),
-            "action_probs": np.dtype(np.float64),
-            "lengths": index_dtype(1, max(map(len, endings), default=1) - 1),
-            "terminated": np.dtype(np.uint8),
-            "final_states": index_dtype(UNKNOWN, last_state),
-            "sources": index_dtype(0, len(metadata.sources) - 1),
-        }
-        _write_metadata(file, metadata)
-        columns = {
-            name: _create(
-                file,
-                _place(name),
-                (n_steps if name in _STEP_COLUMNS else n_episodes,),
-                dtypes[name],
-            )
-            for name in _column_names(metadata)
-        }
-        filled = dict.fromkeys(columns, 0)
-        for part in parts:
-            block = part.read()
-            for name, column in columns.items():
-                values = probs_or_nan(block) if name == "action_probs" else getattr(block, name)
-                column[filled[name] : filled[name] + len(values)] = values.astype(column.dtype)
-                filled[name] += len(values)
+    """Save a new log, unless a logger is at work on `path`."""
+    with closing(WriterLock(path)):
+        target = check_writable(path, overwrite=overwrite)
+        build(target, Log(metadata, parts, [uuid.uuid4().hex]), overwrite=overwrite)
 
 
-def read(path: PathLike) -> tuple[Metadata, list[Part]]:
+def build(path: Path, log: Log, *, overwrite: bool) -> None:
+    """Write a log, a part at a time, under the caller's lock. It supersedes the journal."""
+    with (
+        replacing(path, overwrite=overwrite) as stream,
+        h5py.File(stream, "w", libver=_LAYOUT) as file,
+    ):
+        _write_metadata(file, log)
+        _write_columns(file, log.metadata, log.parts)
+    journal_of(path).unlink(missing_ok=True)
+
+
+def read(path: PathLike) -> Log:
     """Check a file and cut it into parts. Only the episodes' lengths and end flags are read."""
     with safe_hdf5.open_hdf5(path) as file:
         metadata = _read_metadata(file)
+        ids = [str(each) for each in _read_field(file, "ids")]
         columns = {name: safe_hdf5.dataset(file, _place(name)) for name in _column_names(metadata)}
         lengths, terminated = columns["lengths"], columns["terminated"]
-        bare = replace(metadata, sources=tuple(replace(s, policy=None) for s in metadata.sources))
-        where = Path(path).absolute(), file.attrs["id"], bare
-        for name in _EPISODE_COLUMNS:
-            _check_shape(name, columns[name], lengths.size)
+        where = Path(path).resolve(), ids[-1], file.id.get_filesize(), without_tables(metadata)
+        for name, column in columns.items():
+            _check_shape(
+                name, column, columns["states" if name in _STEP_COLUMNS else "lengths"].size
+            )
         parts: list[Part] = []
         n_steps = 0
         for first in range(0, lengths.size, PART_STEPS):
@@ -117,9 +113,19 @@ def read(path: PathLike) -> tuple[Metadata, list[Part]]:
                 endings = count_endings(sizes[low:high], ended[low:high])
                 parts.append(FilePart(*where, episodes, steps, endings))
             n_steps += int(offsets[-1])
-        for name in columns.keys() & _STEP_COLUMNS:
-            _check_shape(name, columns[name], n_steps)
-        return metadata, parts
+        _check_shape("states", columns["states"], n_steps)
+        return Log(metadata, parts, ids)
+
+
+def without_tables(metadata: Metadata) -> Metadata:
+    """What a part needs to check its episodes, small enough to send to a worker with each."""
+    return replace(metadata, sources=tuple(replace(s, policy=None) for s in metadata.sources))
+
+
+def totals(endings: Ints) -> Ints:
+    """(2,) The episodes and the steps of a part with these endings."""
+    by_length = endings.sum(axis=1)
+    return np.array([by_length.sum(), by_length @ np.arange(len(by_length))])
 
 
 def _place(name: str) -> str:
@@ -135,13 +141,42 @@ def _check_shape(name: str, column: h5py.Dataset, size: int) -> None:
     if column.shape != (size,):
         raise InputError(
             f"its columns disagree: {_place(name)} has shape {column.shape}, "
-            f"where episodes/lengths calls for ({size},)"
+            f"where the others call for ({size},)"
         )
 
 
+def _write_columns(file: h5py.File, metadata: Metadata, parts: Sequence[Part]) -> None:
+    n_episodes, n_steps = np.sum([totals(part.endings) for part in parts], axis=0).tolist()
+    longest = max(len(part.endings) for part in parts) - 1
+    check_count("the length of the longest episode", longest, most=metadata.horizon)
+    last_state = metadata.states.size - 1
+    rewards = (_reward_dtype(part.read(with_probs=False).rewards) for part in parts)
+    dtypes = {
+        "states": index_dtype(0, last_state),
+        "actions": index_dtype(0, metadata.actions.size - 1),
+        "rewards": np.result_type(*set(rewards)),
+        "action_probs": np.dtype(np.float64),
+        "lengths": index_dtype(1, longest),
+        "terminated": np.dtype(np.uint8),
+        "final_states": index_dtype(UNKNOWN, last_state),
+        "sources": index_dtype(0, len(metadata.sources) - 1),
+    }
+    columns = {
+        name: _create(
+            file, _place(name), (n_steps if name in _STEP_COLUMNS else n_episodes,), dtypes[name]
+        )
+        for name in _column_names(metadata)
+    }
+    filled = dict.fromkeys(columns, 0)
+    for part in parts:
+        block = part.read()
+        for name, column in columns.items():
+            values = probs_or_nan(block) if name == "action_probs" else getattr(block, name)
+            column[filled[name] : filled[name] + len(values)] = values.astype(column.dtype)
+            filled[name] += len(values)
+
+
 def _create(file: h5py.File, name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
-    if 0 in shape:
-        return file.create_dataset(name, shape, dtype)
     return file.create_dataset(
         name,
         shape,
@@ -163,50 +198,54 @@ def _reward_dtype(rewards: NDArray[Any]) -> np.dtype[Any]:
     return np.dtype(np.float64)
 
 
-def _write_metadata(file: h5py.File, metadata: Metadata) -> None:
-    file.attrs.update(format=FORMAT, version=VERSION, id=uuid.uuid4().hex)
-    file.attrs.update(env_id=metadata.env_id, env_spec=metadata.env_spec, notes=metadata.notes)
-    file.attrs["state_space"] = json.dumps(metadata.states.describe())
-    file.attrs["action_space"] = json.dumps(metadata.actions.describe())
-    if metadata.horizon is not None:
-        file.attrs["horizon"] = metadata.horizon
-    if metadata.reward_range is not None:
-        file.attrs["reward_range"] = metadata.reward_range
-    described = [
-        {"name": s.name, "logged_probs": s.logged_probs, "policy": s.policy is not None}
-        for s in metadata.sources
-    ]
-    file.attrs["sources"] = json.dumps(described)
-    for index, source in enumerate(metadata.sources):
+def _write_metadata(file: h5py.File, log: Log) -> None:
+    file.attrs.update(format=np.bytes_(header.FORMAT), version=header.VERSION)
+    for name, value in {**header.to_fields(log.metadata), "ids": log.ids}.items():
+        text = json.dumps(value).encode()
+        check_count(f"the size of {name} in bytes", len(text), most=MAX_TEXT_BYTES)
+        if len(text) <= _LONGEST_ATTRIBUTE:
+            file.attrs[name] = np.bytes_(text)
+        else:
+            codes = np.frombuffer(text, np.uint8)
+            _create(file, f"text/{name}", codes.shape, codes.dtype)[...] = codes
+    for index, source in enumerate(log.metadata.sources):
         if source.policy is not None:
             probs = source.policy.probs
             _create(file, f"behavior/{index}", probs.shape, probs.dtype)[...] = probs
 
 
 def _read_metadata(file: h5py.File) -> Metadata:
-    attrs = file.attrs
-    if str(attrs.get("format")) != FORMAT:
+    if _attribute(file, "format", "S") != header.FORMAT.encode():
         raise InputError(
             "it is not an offline-eval log; `offline-eval import` reads other tools' datasets"
         )
-    if int(attrs["version"]) > VERSION:
-        raise InputError(
-            f"it has format version {attrs['version']}, and this release reads up to "
-            f"{VERSION}: upgrade offline-eval"
-        )
+    header.check_version(int(_attribute(file, "version", "iu")))
+    seen = set()
 
-    def source(index: int, entry: dict[str, Any]) -> Source:
-        table = safe_hdf5.dataset(file, f"behavior/{index}")[...] if entry["policy"] else None
-        policy = None if table is None else TabularPolicy(table)
-        return Source(str(entry["name"]), policy, bool(entry["logged_probs"]))
+    def table(index: int) -> Floats:
+        stored = safe_hdf5.dataset(file, f"behavior/{index}")
+        # One table under many names would take memory out of all proportion to the file.
+        if stored in seen or stored.dtype.itemsize != 8:
+            raise InputError(f"behavior/{index} is not a float64 table of its own")
+        seen.add(stored)
+        return np.asarray(stored[...])
 
-    return Metadata(
-        states=space_from_description(json.loads(attrs["state_space"])),
-        actions=space_from_description(json.loads(attrs["action_space"])),
-        horizon=attrs.get("horizon"),
-        reward_range=attrs.get("reward_range"),
-        env_id=str(attrs["env_id"]),
-        env_spec=str(attrs["env_spec"]),
-        notes=str(attrs["notes"]),
-        sources=tuple(source(*entry) for entry in enumerate(json.loads(attrs["sources"]))),
-    )
+    return header.from_fields(lambda name: _read_field(file, name), table)
+
+
+def _read_field(file: h5py.File, name: str) -> Any:
+    if (text := _attribute(file, name, "S")) is not None:
+        return json.loads(text)
+    if f"text/{name}" not in file:
+        raise InputError(f"its attribute {name!r} is missing, or is not text of fixed length")
+    stored = safe_hdf5.dataset(file, f"text/{name}")
+    check_count(f"the size of {name} in bytes", stored.nbytes, most=MAX_TEXT_BYTES)
+    return json.loads(stored[...].tobytes())
+
+
+def _attribute(file: h5py.File, name: str, kinds: str) -> Any:
+    """A scalar of one of these dtype kinds, or None. HDF5 can hang on damaged text of any other."""
+    if name not in file.attrs:
+        return None
+    stored = file.attrs.get_id(name)
+    return file.attrs[name] if stored.shape == () and stored.dtype.kind in kinds else None

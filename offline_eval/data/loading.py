@@ -1,22 +1,82 @@
-"""Opening saved logs."""
+"""Opening saved logs, finished or not."""
 
 import os
 from collections.abc import Iterable
+from pathlib import Path
 
-from offline_eval.data import hdf5
+import numpy as np
+
+from offline_eval.data import hdf5, journal
 from offline_eval.data.dataset import Dataset
+from offline_eval.data.hdf5 import FilePart, Log
+from offline_eval.data.metadata import combine
+from offline_eval.data.parts import Part
 from offline_eval.errors import InputError
-from offline_eval.files import PathLike
+from offline_eval.files import JOURNAL_SUFFIX, PathLike, journal_of
 
 
 def load_dataset(path: PathLike | Iterable[PathLike], *more: PathLike) -> Dataset:
-    """Open a log, or several as one. Their steps are read when needed, a part at a time."""
+    """Open a log, or several as one. Their steps are read when needed, a part at a time.
+
+    Of a log that is still being written, or whose logger was killed, it gives the episodes that
+    have finished.
+    """
     paths = [path, *more] if isinstance(path, str | os.PathLike) else [*path, *more]
     return Dataset.merge([_load_one(each) for each in paths])
 
 
+def read_log(path: PathLike) -> Log:
+    """A file together with the journal beside it. Either may be missing."""
+    target = Path(path).resolve()
+    if not journal_of(target).is_file():
+        return hdf5.read(path)
+    # The journal is read first, because a logger removes it only once the file has its episodes.
+    try:
+        with journal_of(target).open("rb") as stream:
+            run, spans = journal.scan(stream)
+    except FileNotFoundError:
+        return hdf5.read(path)
+    found, stored = identify(target)
+    if stored and run.id in stored.ids:
+        return stored
+    if found != run.found and (run.appends or found is not None):
+        raise InputError(
+            f"{path} is missing, damaged or not the file beside which {journal_of(target).name} "
+            "was begun; put back that file, or move the journal away"
+        )
+    if stored and run.appends:
+        metadata = combine([stored.metadata, run.metadata])
+        return _extend(Log(metadata, stored.parts, [*stored.ids, run.id]), target, spans)
+    return _extend(Log(run.metadata, [], [run.id]), target, spans)
+
+
+def identify(path: Path) -> tuple[str | None, Log | None]:
+    """What is at `path`, as `journal.Run.found` names it, and the log if it is one."""
+    try:
+        stored = hdf5.read(path)
+    except FileNotFoundError:
+        return None, None
+    except InputError:
+        return "", None
+    return stored.ids[-1], stored
+
+
+def _extend(log: Log, path: Path, spans: list[journal.Span]) -> Log:
+    """Add a journal's episodes, each part knowing where it will lie in the finished file."""
+    parts: list[Part] = list(log.parts)
+    where = path, log.ids[-1], None, hdf5.without_tables(log.metadata)
+    done = sum((hdf5.totals(part.endings) for part in parts), np.zeros(2, np.int64))
+    for start, stop, endings in spans:
+        before, done = done, done + hdf5.totals(endings)
+        episodes, steps = map(slice, before.tolist(), done.tolist())
+        parts.append(journal.JournalPart(start, stop, FilePart(*where, episodes, steps, endings)))
+    return log._replace(parts=parts)
+
+
 def _load_one(path: PathLike) -> Dataset:
-    metadata, parts = hdf5.read(path)
-    if not parts:
+    if Path(path).suffix == JOURNAL_SUFFIX and Path(path).is_file():
+        path = Path(path).with_suffix("")
+    log = read_log(path)
+    if not log.parts:
         raise InputError(f"{path} is empty: it holds no episode")
-    return Dataset(metadata, parts)
+    return Dataset(log.metadata, log.parts)

@@ -1,0 +1,177 @@
+"""The append-only journal that holds finished episodes until their HDF5 file is built.
+
+After the header, all is rows of 24 bytes: one for each step of an episode, then one for its end.
+The header and each episode close with a CRC-32 that brings the running checksum back to where it
+began, so one call verifies any run of episodes, and reading needs no loop over them.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import struct
+import zlib
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from offline_eval.arrays import Ints
+from offline_eval.data import header, safe_hdf5
+from offline_eval.data.checks import check_episodes
+from offline_eval.data.episodes import Episodes, count_endings
+from offline_eval.data.hdf5 import FilePart
+from offline_eval.data.metadata import Metadata
+from offline_eval.errors import MAX_HORIZON, InputError
+from offline_eval.files import journal_of
+
+STEP = struct.Struct("<iidd")  # state, action, reward, action probability or NaN
+_END = struct.Struct("<iiq4x")  # mark, final state, the episode's position in bytes; then the CRC
+_ROW = np.dtype(
+    {
+        "names": ["state", "action", "reward", "prob", "final_state", "position"],
+        "formats": ["<i4", "<i4", "<f8", "<f8", "<i4", "<i8"],
+        "offsets": [0, 4, 8, 16, 4, 8],
+    }
+)
+_STOPPED, _TERMINATED = -1, -2  # the marks, in the place of a step's state
+_PREFIX = struct.Struct("<20sI32sQQ")  # magic, version, id, the bytes of JSON and of the table
+_MAGIC = b"offline-eval journal"
+_RESIDUE = 0x2144DF1C  # the CRC-32 of any bytes that end with their own CRC-32
+_SPAN_BYTES = (MAX_HORIZON + 1) * STEP.size  # read at a time: room for the longest episode
+
+
+class Run(NamedTuple):
+    """One logger's run."""
+
+    id: str  # the finished file will have it too
+    metadata: Metadata  # with one source
+    found: str | None  # the id of the file that was there; "" if not a log, None if no file
+    appends: bool  # whether the episodes follow that file's, or replace them
+
+
+class Span(NamedTuple):
+    """Whole episodes that have passed their checksum."""
+
+    start: int
+    stop: int
+    endings: Ints
+
+
+@dataclass(frozen=True, eq=False)
+class JournalPart:
+    """A run of episodes in a journal, or in the finished file once the logger has closed."""
+
+    start: int
+    stop: int
+    finished: FilePart
+
+    @property
+    def endings(self) -> Ints:
+        return self.finished.endings
+
+    def read(self, with_probs: bool = True) -> Episodes:
+        path = journal_of(self.finished.path)
+        with suppress(FileNotFoundError), path.open("rb") as stream, safe_hdf5.reading(path):
+            if self.finished.log_id.encode() in stream.read(_PREFIX.size):
+                stream.seek(self.start)
+                return self._decode(stream.read(self.stop - self.start), with_probs)
+        return self.finished.read(with_probs)
+
+    def _decode(self, content: bytes, with_probs: bool) -> Episodes:
+        if len(content) < self.stop - self.start or not _is_intact(content):
+            raise InputError("the journal was damaged after it was loaded")
+        rows = np.frombuffer(content, _ROW)
+        is_step = rows["state"] >= 0
+        ends = np.flatnonzero(~is_step)
+        metadata = self.finished.metadata
+        logged = with_probs and metadata.sources[-1].logged_probs
+        return check_episodes(
+            metadata,
+            states=rows["state"][is_step],
+            actions=rows["action"][is_step],
+            rewards=rows["reward"][is_step],
+            action_probs=rows["prob"][is_step] if logged else None,
+            lengths=np.diff(ends, prepend=-1) - 1,
+            terminated=rows["state"][ends] == _TERMINATED,
+            final_states=rows["final_state"][ends],
+            sources=np.full(len(ends), len(metadata.sources) - 1),
+            first=self.finished.episodes.start,
+        )
+
+
+def encode_header(run: Run) -> bytes:
+    """The bytes with which a journal starts."""
+    fields = {**header.to_fields(run.metadata), "found": run.found, "appends": run.appends}
+    text = json.dumps(fields).encode()
+    policy = run.metadata.sources[0].policy
+    table = b"" if policy is None else policy.probs.astype("<f8").tobytes()
+    prefix = _PREFIX.pack(_MAGIC, header.VERSION, run.id.encode(), len(text), len(table))
+    content = prefix + text + table
+    return content + zlib.crc32(content, _RESIDUE).to_bytes(4, "little")
+
+
+def seal(steps: bytearray, final_state: int, terminated: bool, position: int) -> None:
+    """Add the end row to an episode's STEP rows, which go `position` bytes after the header."""
+    steps += _END.pack(_TERMINATED if terminated else _STOPPED, final_state, position)
+    steps += zlib.crc32(steps, _RESIDUE).to_bytes(4, "little")
+
+
+def scan(stream: BinaryIO) -> tuple[Run, list[Span]]:
+    """Verify a journal as far as it goes now. An episode that is only partly written is left out."""
+    size = os.fstat(stream.fileno()).st_size
+    with safe_hdf5.reading(stream.name):
+        run = _read_header(stream, size)
+        spans: list[Span] = []
+        origin = start = stream.tell()
+        while True:
+            stream.seek(start)
+            content = stream.read(min(_SPAN_BYTES, size - start))
+            rows = np.frombuffer(content, _ROW, len(content) // STEP.size)
+            ends = np.flatnonzero(rows["state"] < 0)
+            if len(ends) == 0:
+                break
+            lengths = np.diff(ends, prepend=-1) - 1
+            whole = (int(ends[-1]) + 1) * STEP.size
+            in_place = rows["position"][ends] == start - origin + (ends - lengths) * STEP.size
+            if not (in_place.all() and _is_intact(memoryview(content)[:whole])):
+                raise _damaged(start, start + whole)
+            endings = count_endings(lengths, rows["state"][ends] == _TERMINATED)
+            spans.append(Span(start, start + whole, endings))
+            start += whole
+        if size - start >= _SPAN_BYTES or not _are_steps(rows, run.metadata):
+            raise _damaged(start, size)
+    return run, spans
+
+
+def _read_header(stream: BinaryIO, size: int) -> Run:
+    prefix = stream.read(_PREFIX.size)
+    if len(prefix) < _PREFIX.size or not prefix.startswith(_MAGIC):
+        raise InputError("it is not an offline-eval journal, or its start is damaged")
+    _, version, run_id, text_bytes, table_bytes = _PREFIX.unpack(prefix)
+    header.check_version(version)
+    rest = stream.read(min(size, text_bytes + table_bytes + 4))
+    if not _is_intact(prefix + rest):
+        raise _damaged(0, _PREFIX.size + len(rest))
+    fields = json.loads(rest[:text_bytes])
+    (_,) = fields["sources"]
+    metadata = header.from_fields(
+        fields.__getitem__, lambda _: np.frombuffer(rest, "<f8", table_bytes // 8, text_bytes)
+    )
+    return Run(run_id.decode(), metadata, fields["found"], bool(fields["appends"]))
+
+
+def _is_intact(content: bytes | memoryview) -> bool:
+    return zlib.crc32(content, _RESIDUE) == _RESIDUE
+
+
+def _are_steps(rows: NDArray[Any], metadata: Metadata) -> bool:
+    """Whether rows could begin an episode, as those of an interrupted write do."""
+    states, actions = rows["state"], rows["action"].view("<u4")
+    return bool(((states < metadata.states.size) & (actions < metadata.actions.size)).all())
+
+
+def _damaged(start: int, stop: int) -> InputError:
+    return InputError(f"the journal is damaged between bytes {start:,} and {stop:,}")

@@ -1,0 +1,88 @@
+"""The life of a logger: from its arguments to a finished file, however the program ends."""
+
+import multiprocessing
+import multiprocessing.util
+import signal
+import sys
+import threading
+from contextlib import ExitStack
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.vector import VectorEnv
+
+from offline_eval.errors import InputError
+from offline_eval.files import PathLike
+from offline_eval.recording.describe import describe_env
+from offline_eval.recording.track import Ask, Track
+from offline_eval.recording.writer import LogWriter
+from offline_eval.tabular.policy import PolicyLike
+
+Behavior = PolicyLike | Ask | None
+
+
+class Recorder:
+    """A writer and a track for each environment, closed at the latest when the program ends."""
+
+    def __init__(
+        self,
+        env: gym.Env[Any, Any] | VectorEnv,
+        path: PathLike,
+        behavior_policy: Behavior,
+        *,
+        overwrite: bool,
+        append: bool,
+        reward_range: tuple[float, float] | None,
+        notes: str,
+    ) -> None:
+        ask, table = (
+            (behavior_policy, None) if callable(behavior_policy) else (None, behavior_policy)
+        )
+        self.metadata = describe_env(
+            env, behavior_policy=table, reward_range=reward_range, notes=notes
+        )
+        writer = LogWriter(path, self.metadata, overwrite=overwrite, append=append)
+        self.path = writer.path
+        n_tracks = env.num_envs if isinstance(env, VectorEnv) else 1
+        self.tracks = [Track(writer, ask) for _ in range(n_tracks)]
+        self.started = False
+        # Unlike atexit, this also runs at the end of a worker process, and never in a forked copy.
+        self.close = multiprocessing.util.Finalize(
+            self, _close, (writer, self.tracks), exitpriority=0
+        )
+        _exit_cleanly_when_terminated()
+
+    def check_open(self) -> None:
+        """Refuse to go on where steps would be lost unnoticed."""
+        if not self.close.still_active():
+            raise InputError(
+                f"the logger of {self.path} is closed; make a new one with append=True"
+            )
+
+    def check_started(self) -> None:
+        """Refuse a step before the logger has seen an observation."""
+        self.check_open()
+        if not self.started:
+            raise gym.error.ResetNeeded("call reset() on the logger before step()")
+
+    def cut(self) -> None:
+        """End the episodes under way, as after a step that could not be recorded."""
+        for track in self.tracks:
+            track.end()
+
+
+def _close(writer: LogWriter, tracks: list[Track]) -> None:
+    with ExitStack() as stack:
+        stack.callback(writer.close)
+        for track in reversed(tracks):
+            stack.callback(track.end)
+
+
+def _exit_cleanly_when_terminated() -> None:
+    """A script that ends stops its daemon workers by SIGTERM, which would skip their cleanup."""
+    if (
+        multiprocessing.current_process().daemon
+        and threading.current_thread() is threading.main_thread()
+        and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
+    ):
+        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))

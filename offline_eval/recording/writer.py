@@ -1,0 +1,120 @@
+"""The one writer of a log: episodes go to the journal, and closing builds the file."""
+
+import io
+import os
+import uuid
+from dataclasses import replace
+from typing import NoReturn
+
+from offline_eval.data import hdf5, journal
+from offline_eval.data.loading import identify, read_log
+from offline_eval.data.metadata import Metadata, combine
+from offline_eval.errors import InputError
+from offline_eval.files import PathLike, WriterLock, check_writable, journal_of, replacing
+
+
+class LogWriter:
+    """Holds the lock on a log. Nothing at its path changes until there is an episode to write."""
+
+    def __init__(
+        self, path: PathLike, metadata: Metadata, *, overwrite: bool, append: bool
+    ) -> None:
+        if overwrite and append:
+            raise InputError("pass overwrite=True or append=True, not both")
+        self.metadata = metadata
+        self._lock = WriterLock(path)
+        self.path = self._lock.path
+        try:
+            check_writable(path, overwrite=overwrite or append)
+            self._appends = append and self._prepare_to_append()
+            self._found = identify(self.path)[0]
+        except BaseException:
+            self._lock.close()
+            raise
+        # Whether steps carry their own action probabilities; the first step settles it.
+        self.logged_probs: bool | None = None
+        self._journal: io.FileIO | None = None
+        self._origin = self._position = 0  # the size of the header, and of what follows it
+        self._process = os.getpid()
+
+    def write(self, steps: bytearray, final_state: int, terminated: bool) -> None:
+        """Hand an episode's STEP rows to the system, which keeps them if this process dies."""
+        if os.getpid() != self._process:
+            raise InputError(
+                f"the logger of {self.path} belongs to another process; "
+                "make one in each process, each with its own file"
+            )
+        journal.seal(steps, final_state, terminated, self._position)
+        size = len(steps)
+        try:
+            written = self._journal.write(steps) if self._journal else self._begin(steps)
+            while self._journal and written < size:
+                written += self._journal.write(steps[written:])
+        except BaseException as error:
+            # A full disk or Ctrl-C must not leave half an episode ahead of the next one.
+            if self._journal:
+                self._journal.truncate(self._origin + self._position)
+            if isinstance(error, OSError):
+                self._fail(error, "write an episode to")
+            raise
+        self._position += size
+
+    def close(self) -> None:
+        """Build the file from the journal, if there is one, and give up the lock."""
+        try:
+            if self._journal:
+                self._journal.close()
+                self._finish()
+        finally:
+            self._lock.close()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a logger cannot be copied or pickled; copy its .env instead")
+
+    def _prepare_to_append(self) -> bool:
+        """Check the log that is there, if any, and finish what a killed logger left of it."""
+        unfinished = journal_of(self.path).exists()
+        if not (unfinished or self.path.exists()):
+            return False
+        log = read_log(self.path)
+        if not log.parts:
+            return False
+        longest = max(len(part.endings) for part in log.parts) - 1
+        limit = self.metadata.horizon
+        try:
+            if combine([log.metadata, self.metadata]).horizon != limit or longest > (
+                limit or longest
+            ):
+                raise InputError(f"the time limits differ: {log.metadata.horizon} and {limit}")
+        except InputError as error:
+            raise InputError(f"cannot append to {self.path}: {error}") from error
+        if unfinished:
+            self._finish()
+        return True
+
+    def _begin(self, episode: bytearray) -> int:
+        """Put the journal in place together with its first episode."""
+        source = replace(self.metadata.sources[0], logged_probs=bool(self.logged_probs))
+        metadata = replace(self.metadata, sources=(source,))
+        run = journal.Run(uuid.uuid4().hex, metadata, self._found, self._appends)
+        with replacing(journal_of(self.path), overwrite=True) as stream:
+            self._origin = stream.write(journal.encode_header(run))
+            stream.write(episode)
+        self._journal = io.FileIO(journal_of(self.path), "a")
+        return len(episode)
+
+    def _finish(self) -> None:
+        try:
+            journal_of(self.path).stat()  # Were it gone, an older file could pass for this log.
+            hdf5.build(self.path, read_log(self.path), overwrite=True)
+        except FileNotFoundError:
+            raise
+        except OSError as error:
+            self._fail(error, "finish")
+
+    def _fail(self, error: OSError, doing: str) -> NoReturn:
+        raise OSError(
+            error.errno,
+            f"cannot {doing} {self.path}: {error.strerror or error}. The episodes written so far "
+            "are kept: load_dataset reads them, and a logger with append=True carries on",
+        ) from error
