@@ -1,13 +1,28 @@
 """Matching a policy's rows and columns to the spaces of a log or a model."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 import numpy as np
 
-from offline_eval.arrays import Ints
+from offline_eval.arrays import Bools, Floats, Ints
 from offline_eval.errors import InputError
+from offline_eval.tabular.labels import (
+    infer_space,
+    is_inferred,
+    is_whole,
+    labels_of,
+    locate,
+    spelt_for,
+)
 from offline_eval.tabular.policy import TabularPolicy
 from offline_eval.tabular.spaces import Labels, Range, Space
+
+
+class OpenEndedPolicy(TabularPolicy):
+    """A policy that takes its first action at every state that it does not name.
+
+    An agent that keeps Q-values in a dictionary does so: it takes the argmax of a row of zeros.
+    """
 
 
 def align(policy: TabularPolicy, states: Space, actions: Space) -> TabularPolicy:
@@ -16,19 +31,16 @@ def align(policy: TabularPolicy, states: Space, actions: Space) -> TabularPolicy
     A policy that knows its own spaces is matched by label, and the states that it does not name
     are left undefined. A bare table must have the right shape.
     """
-    rows = _positions("states", policy.states, policy.n_states, states)
-    columns = _positions("actions", policy.actions, policy.n_actions, actions)
+    probs = policy.probs
+    rows = _positions("state", policy.states, probs.swapaxes(-1, -2), states)
+    columns = _positions("action", policy.actions, probs, actions)
     if rows is None and columns is None:
         return policy.with_spaces(states, actions)
-    probs = policy.probs
     if rows is not None:
         probs = np.zeros((*probs.shape[:-2], states.size, policy.n_actions))
+        probs[..., 0] = isinstance(policy, OpenEndedPolicy)
         probs[..., rows[rows >= 0], :] = policy.probs[..., rows >= 0, :]
     if columns is not None:
-        stray = (columns < 0) & probs.reshape(-1, policy.n_actions).any(axis=0)
-        if stray.any():
-            label = (policy.actions or Range(policy.n_actions)).label(int(stray.argmax()))
-            raise InputError(f"the policy takes the action {label!r}, which is not in {actions}")
         narrow, probs = probs, np.zeros((*probs.shape[:-1], actions.size))
         probs[..., columns[columns >= 0]] = narrow[..., columns >= 0]
     return TabularPolicy(probs, states=states, actions=actions)
@@ -40,52 +52,118 @@ def widen(space: Space, own: Space | None, size: int) -> Space:
     A table shows only the states and actions that occurred. Indices already in use keep their
     meaning, so the episodes need no change.
     """
-    if isinstance(space, Range) and space.inferred:
-        if own is None or (isinstance(own, Range) and own.start == space.start):
-            return Range(max(space.n, size), space.start, inferred=True)
-        space = Labels(tuple(_labels(space)))
-    if isinstance(space, Labels) and own is not None and own != space:
-        new = _match(_labels(own), _labels(space)) < 0
-        if not new.all():
-            labels = (own.label(int(index)) for index in np.flatnonzero(new))
-            return Labels((*space.labels, *labels), space.columns)
-    return space
+    if own == space or not is_inferred(space):
+        return space
+    if own is None or _goes_by_position(own, space):
+        if isinstance(space, Range) and space.start == 0:
+            return Range(max(space.n, size), inferred=True)
+        return space
+    if isinstance(space, Range):
+        last = space.label(space.n - 1)
+        extent = infer_space([*labels_of(own), last], ("label",))[0]
+        if isinstance(extent, Range):
+            return Range(extent.n - space.start, space.start, inferred=True)
+    new = _new_labels(own, space)
+    return space if len(new) == own.size else _extended(space, new)
 
 
-def _positions(what: str, own: Space | None, size: int, space: Space) -> Ints | None:
-    """Where each of the policy's elements lies in `space` (−1: nowhere), or None if in place."""
-    if own == space or (own is None and size == space.size):
+def common_space(spaces: Sequence[Space], *, must_overlap: bool) -> Space | None:
+    """One space for several logs, some of them read off tables. None where there is none."""
+    declared = [space for space in spaces if not is_inferred(space)]
+    if declared:
+        fits = (_holds(declared[0], space) for space in spaces if is_inferred(space))
+        return declared[0] if len(set(declared)) == 1 and all(fits) else None
+    common = spaces[0]
+    for space in spaces[1:]:
+        if isinstance(common, Range) and isinstance(space, Range):
+            start = min(common.start, space.start)
+            stop = max(common.start + common.n, space.start + space.n)
+            common = Range(stop - start, start, inferred=True)
+            continue
+        new = _new_labels(space, common)
+        if must_overlap and len(new) == space.size:
+            return None
+        common = _extended(common, new)
+    return common
+
+
+def _new_labels(own: Space, space: Space) -> list[str]:
+    spelt = spelt_for(own, space)
+    return [spelt[index] for index in np.flatnonzero(locate(own, space) < 0)]
+
+
+def _extended(space: Space, new: list[str]) -> Space:
+    columns = space.columns if isinstance(space, Labels) else ("label",)
+    return Labels((*labels_of(space), *new), columns) if new else space
+
+
+def _holds(space: Space, other: Space) -> bool:
+    """Whether `space` has every element of `other` that is known to occur."""
+    found = locate(other, space) >= 0
+    return bool(found[-1] if isinstance(other, Range) and other.inferred else found.all())
+
+
+def _goes_by_position(own: Space, space: Space) -> bool:
+    """Whether the policy's elements are plain indices, or names listed for numbered elements."""
+    if is_inferred(own):
+        return False
+    if isinstance(own, Labels):
+        return isinstance(space, Range) and not any(map(is_whole, own.labels))
+    if isinstance(space, Labels):
+        return own == Range(space.size) and not any(map(is_whole, space.labels))
+    if is_inferred(space) or own.size != space.size:
+        return own == Range(own.size) and is_inferred(space)
+    return Range(own.size) in (own, space) and not (locate(own, space) >= 0).all()
+
+
+def _positions(what: str, own: Space | None, table: Floats, space: Space) -> Ints | None:
+    """Where each element of the table's last axis lies in `space` (−1: nowhere); None: in place."""
+    if own == space:
         return None
-    if own is None:
-        raise InputError(f"the policy has {size:,} {what}, but there are {space.size:,} in {space}")
-    if _is_complete(own) and _is_complete(space):
-        positions = _match(_labels(own), _labels(space)) if size == space.size else np.array([-1])
-        fits = bool((positions >= 0).all())
-        if not fits and size == space.size and Range(size) in (own, space):
-            return None  # Plain indices stand for any space of their size.
-    else:
-        positions = _match(_labels(own), _labels(space))
-        fits = bool((positions >= 0).any())
-    if not fits:
-        raise InputError(f"the policy's {what} are {own}, which do not match {space}")
-    return positions
+    if own is None or _goes_by_position(own, space):
+        _check_bare(what, table, space)
+        return None
+    found = locate(own, space)
+    complete = not (is_inferred(own) or isinstance(own, Labels))
+    if (found < 0).all() or (complete and not _holds(own, space)):
+        raise InputError(f"the policy's {what}s are {own}, which do not match {space}")
+    # A table shows only some states, so a policy may well know others.
+    if what == "action" or not is_inferred(space) or _counts_from_one(space):
+        stray: Bools = (found < 0) & table.any(axis=tuple(range(table.ndim - 1)))
+        if stray.any():
+            verb = "takes" if what == "action" else "names"
+            raise InputError(
+                f"the policy {verb} the {what} {own.label(int(stray.argmax()))!r}, "
+                f"which is not in {space}{_numbering_hint(what, space, own.size)}"
+            )
+    return found
 
 
-def _is_complete(space: Space) -> bool:
-    return not (isinstance(space, Labels) or (isinstance(space, Range) and space.inferred))
+def _check_bare(what: str, table: Floats, space: Space) -> None:
+    size = table.shape[-1]
+    in_our_order = isinstance(space, Labels) and is_inferred(space)
+    if in_our_order and not (size == space.size and (table == table[..., :1]).all()):
+        raise InputError(
+            f"the log's {what}s are {space}, and the policy does not say which of them each of its "
+            f"{size:,} {what}s is. Name them in the policy (a CSV or JSON file with labels, or "
+            f"TabularPolicy(probs, {what}s=[…])), or list them in order when importing the table "
+            f"(--{what}-space)"
+        )
+    if size != space.size:
+        raise InputError(
+            f"the policy has {size:,} {what}s, but there are {space.size:,} in {space}"
+            + _numbering_hint(what, space, size)
+        )
 
 
-def _labels(space: Space) -> list[str]:
-    return [space.label(index) for index in range(space.size)]
+def _counts_from_one(space: Space) -> bool:
+    return isinstance(space, Range) and space.inferred and space.start == 1
 
 
-def _match(wanted: list[str], known: list[str]) -> Ints:
-    """Find each label, ignoring case where that leaves both sides distinct."""
-
-    def folded(labels: Iterable[str]) -> list[str]:
-        return [label.casefold() for label in labels]
-
-    if len(set(folded(wanted))) == len(wanted) and len(set(folded(known))) == len(known):
-        wanted, known = folded(wanted), folded(known)
-    position = {label: index for index, label in enumerate(known)}
-    return np.array([position.get(label, -1) for label in wanted], dtype=np.int64)
+def _numbering_hint(what: str, space: Space, size: int) -> str:
+    if not (_counts_from_one(space) or space == Range(size + 1, inferred=True)):
+        return ""
+    return (
+        f". The table does not show whether its {what}s count from 0 or from 1: import it with "
+        f"--{what}-space 0..{size - 1} or --{what}-space 1..{size} ({what}_space= in Python)"
+    )

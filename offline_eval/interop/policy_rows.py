@@ -1,0 +1,251 @@
+"""Policies written as rows of cells: a matrix, long rows, or one action for each state."""
+
+import csv
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from offline_eval.arrays import Floats, Ints
+from offline_eval.errors import MAX_HORIZON, InputError
+from offline_eval.interop import names
+from offline_eval.interop.delimited import (
+    find_table,
+    from_text,
+    number,
+    open_text,
+    with_decimal_points,
+)
+from offline_eval.interop.saved_table import (
+    PolicyKind,
+    SavedTable,
+    by_action,
+    by_state,
+    from_array,
+    kind_named,
+    one_hot,
+)
+from offline_eval.tabular.labels import infer_space, is_inferred, is_whole, label_of
+from offline_eval.tabular.spaces import Labels, Product, Range, Record, Space
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Rows of text, each with its number in the file."""
+
+    cells: list[list[str]]
+    numbers: list[int]
+
+    @classmethod
+    def read(cls, path: Path) -> "Rows":
+        delimiter, skipped, _ = find_table(path)
+        with open_text(path) as stream:
+            rows = list(csv.reader(stream, delimiter=delimiter, skipinitialspace=True))
+        kept = [i for i in range(skipped, len(rows)) if any(map(str.strip, rows[i]))]
+        return cls([rows[i] for i in kept], [i + 1 for i in kept])
+
+    def even(self) -> "Rows":
+        """The same rows, stripped, without the empty columns that trail them."""
+        cells = [[from_text(cell).strip() for cell in row] for row in self.cells]
+        width = max(i for row in cells for i, cell in enumerate(row) if cell) + 1
+        for row, place in zip(cells, self.numbers, strict=True):
+            if len(row) < width:
+                raise InputError(f"row {place} has {len(row)} cells, where others have {width}")
+        return Rows([row[:width] for row in cells], self.numbers)
+
+    def body(self) -> "Rows":
+        if len(self.cells) < 2:
+            raise InputError("it has a header but no rows")
+        return Rows(self.cells[1:], self.numbers[1:])
+
+    def column(self, index: int) -> list[str]:
+        return [row[index] for row in self.cells]
+
+    def labels(self, columns: Sequence[int]) -> list[str]:
+        """The label that these columns hold in each row."""
+        for index in columns:
+            if "" in (column := self.column(index)):
+                raise InputError(f"row {self.numbers[column.index('')]} has an empty label")
+        parts = ([row[index] for index in columns] for row in self.cells)
+        return [label_of(part if len(part) > 1 else part[0]) for part in parts]
+
+    def values(self, columns: Sequence[int]) -> Floats:
+        """(R, C) The numbers in these columns. A row with none at all is NaN."""
+        cells = with_decimal_points([row[index] for row in self.cells for index in columns])
+        found = list(map(_fraction, cells))
+        for at in (at for at, value in enumerate(found) if value is None):
+            row = at // len(columns)
+            if len(columns) == 1 or any(self.cells[row][index] for index in columns):
+                raise InputError(f"row {self.numbers[row]} has {cells[at]!r}, not a number")
+        return np.array(found, dtype=np.float64).reshape(-1, len(columns))
+
+    def steps(self, column: int) -> Ints:
+        """The step of each row, from 0."""
+        steps = self.values([column])[:, 0]
+        wrong = ~((steps >= 0) & (steps <= MAX_HORIZON) & (steps == steps.round()))
+        if wrong.any():
+            raise InputError(f"row {self.numbers[wrong.argmax()]} has the step {steps[wrong][0]:g}")
+        return (steps - (steps.min() == 1)).astype(np.int64)
+
+
+def from_rows(
+    rows: Rows, kind: PolicyKind | None, states: Space | None, actions: Space | None
+) -> SavedTable:
+    """Read a policy's rows, with or without a header, for a log with these spaces."""
+    rows = rows.even()
+    if _has_header(rows, states):
+        header, rows = rows.cells[0], rows.body()
+    else:
+        header = [""] * len(rows.cells[0])
+    columns = list(range(len(header)))
+
+    def take(role: str) -> list[int]:
+        own = [header[index] for index in columns]
+        found = names.find_columns(role, own)[:1]
+        if role == "state":
+            found = [name for name in own if names.plain(name) in _part_names(states)] or found
+            found = found or names.find_parts(role, own)
+        return [columns.pop(columns.index(header.index(name))) for name in found]
+
+    def pick(*kinds: PolicyKind | None) -> list[int]:
+        named = (i for i in columns if kind_named(header[i]) or names.plain(header[i]) == "value")
+        return [index for index in named if kind_named(header[index]) in kinds]
+
+    step, keys = take("time"), take("state")
+    action = pick("actions")[:1] or ([] if not pick("probs", "q", None) else take("action"))
+    value = (pick(kind) if kind else []) or pick("probs", "q", "logits", None)
+    rest = [index for index in columns if index not in action + value]
+    if rest and any(header) and names.is_row_number(header[rest[0]]) and (keys or action):
+        numbering = rest.pop(0)
+        keys = keys or rest or [numbering]
+    if action:
+        keys = keys or rest
+    elif not keys:
+        keys = rest[: _key_width(rows, header, rest, kind, states, actions)]
+    steps = rows.steps(step[0]) if step else None
+    if step and not keys:
+        raise InputError("it has a column of steps, but none of states")
+    labels = rows.labels(keys) if keys else []
+    if action and value and keys and kind != "actions":
+        if len(value) > 1:
+            raise InputError(f"it has both {header[value[0]]!r} and {header[value[1]]!r}; keep one")
+        places = labels if steps is None else list(zip(labels, steps.tolist(), strict=True))
+        entries = rows.values(value)[:, 0]
+        places, own, values = by_action(places, rows.labels(action), entries, -np.inf)
+        table = SavedTable(values, kind or kind_named(header[value[0]]), actions=own)
+        labels = places
+        if steps is not None:
+            labels, steps = [label for label, _ in places], np.array([at for _, at in places])
+    else:
+        rest = action or [index for index in sorted(rest + value) if index not in keys]
+        if not rest:
+            raise InputError("it has no column of numbers or actions")
+        if len(rest) == 1 and (action or kind == "actions" or (keys and kind is None)):
+            chosen = np.array(list(map(label_of, rows.column(rest[0]))))
+            own, values = one_hot(chosen, actions)
+            table = SavedTable(values, "probs", actions=own)
+        elif not keys and not any(header):
+            return from_array(rows.values(rest), kind, states, actions)
+        else:
+            table = _matrix(rows.values(rest), [header[index] for index in rest], kind)
+    if not keys or (step == [] and names.is_row_number(header[keys[0]]) and _counts(labels)):
+        return table
+    return by_state(table, labels, tuple(header[index] or "state" for index in keys), steps)
+
+
+def _fraction(cell: str) -> float | None:
+    top, slash, bottom = cell.partition("/")
+    if slash and top.strip().isdecimal() and bottom.strip().isdecimal() and float(bottom):
+        return float(top) / float(bottom)
+    return number(cell)
+
+
+def _is_number(cell: str) -> bool:
+    return _fraction(cell.replace(",", ".")) is not None
+
+
+def _counts(cells: Sequence[str]) -> bool:
+    """Whether these cells count 0, 1, 2… or 1, 2, 3…"""
+    return any(list(cells) == [str(start + i) for i in range(len(cells))] for start in (0, 1))
+
+
+def _has_header(rows: Rows, states: Space | None) -> bool:
+    first, last = rows.cells[0], rows.cells[-1]
+    if first[0] == "" or any(names.find_columns(role, first) for role in ("state", "time")):
+        return any(first[1:]) and not (len(first[0]) == 1 and not _is_number(last[0]))
+    if kind_named(first[-1]) or (len(first) > 2 and (_counts(first) or _counts(first[1:]))):
+        return _counts(first) or not _is_number(first[0]) or not _is_number(first[-1])
+    if first != ["0", "1"] or not all(map(_is_number, last)):
+        pairs = list(zip(first, last, strict=True))
+        return any(_is_number(end) and not _is_number(top) for top, end in pairs) or any(
+            names.find_columns("action", first[1:])
+        )
+    # What pandas writes above two columns is also a row of probabilities.
+    if states is not None and len(rows.cells) == states.size:
+        return False
+    if states is not None and not is_inferred(states):
+        return True
+    raise InputError(
+        "its first row, 0,1, could be a header or the first state's probabilities; "
+        "add a first column named state"
+    )
+
+
+def _part_names(states: Space | None) -> list[str]:
+    parts = states.keys if isinstance(states, Record) else ()
+    return list(map(names.plain, states.columns if isinstance(states, Labels) else parts))
+
+
+def _key_width(
+    rows: Rows,
+    header: list[str],
+    columns: list[int],
+    kind: PolicyKind | None,
+    states: Space | None,
+    actions: Space | None,
+) -> int:
+    """How many leading columns name the state, where the header does not say."""
+    if len(columns) < 2:
+        return 0
+    first = rows.column(columns[0])
+    if any(header) and names.is_row_number(header[columns[0]]):
+        return 1
+    width = 1 if kind == "actions" else None if is_inferred(actions) else actions and actions.size
+    if isinstance(states, Product) and len(columns) - len(states.parts) == width:
+        return len(states.parts)
+    textual = [not any(map(_is_number, rows.column(index))) for index in columns[:-1]]
+    if textual[0]:
+        return [*textual, False].index(False)
+    if len(columns) == width:
+        return 0
+    numbered = all(map(is_whole, first)) and len(set(first)) == len(first)
+    return int(numbered and (len(first) > 2 or len(columns) - 1 == width))
+
+
+def _matrix(values: Floats, header: list[str], kind: PolicyKind | None) -> SavedTable:
+    """One column for each action. A header such as q_left or p(0) also says what they hold."""
+    if not any(header):
+        return SavedTable(values, kind)
+    if "" in header:
+        raise InputError(f"a column has no name in the header {header}")
+    marked = [re.fullmatch(r"([A-Za-z]+?)(?:[_ (\[]+|(?=[0-9]))(.+?)[)\]]?", x) for x in header]
+    prefixes = {found and found[1] for found in marked}
+    if len(prefixes) == 1 and (said := kind_named(prefixes.pop())) and said != "actions":
+        kind, header = kind or said, [found[2] for found in marked if found]
+    labels = list(map(label_of, header))
+    table = SavedTable(values, kind, actions=Labels(tuple(labels)))
+    numbered = [re.fullmatch(r"(\D*)([0-9]{1,9})(\D*)", label) for label in labels]
+    if all(map(is_whole, labels)):
+        space, index = infer_space(labels, ("action",))
+        if isinstance(space, Range) and space.n == len(labels):
+            return replace(table, values=values[:, np.argsort(index)], actions=Range(space.n))
+    elif all(numbered) and len({found.group(1, 3) for found in numbered if found}) == 1:
+        order = np.argsort([int(found[2]) for found in numbered if found])
+        ordered = Labels(tuple(labels[index] for index in order))
+        return replace(table, values=values[:, order], actions=ordered)
+    elif labels != sorted(labels):
+        return table
+    # A pivot table sorts its columns, so their order says nothing about the actions' numbers.
+    return replace(table, actions=Labels(tuple(labels), ("action",)))
