@@ -60,7 +60,7 @@ class FilePart:
             changed = file.id.get_filesize() != self.checked_bytes
             if changed:
                 safe_hdf5.check_links(file)
-            if self.log_id not in _read_field(file, "ids"):
+            if self.log_id not in _read_ids(file):
                 raise InputError("the file was replaced after it was loaded; load it again")
             columns = {}
             for name in _column_names(self.metadata, with_probs):
@@ -91,7 +91,7 @@ def read(path: PathLike) -> Log:
     """Check a file and cut it into parts. Only the episodes' lengths and end flags are read."""
     with safe_hdf5.open_hdf5(path) as file:
         metadata = _read_metadata(file)
-        ids = [str(each) for each in _read_field(file, "ids")]
+        ids = _read_ids(file)
         columns = {name: safe_hdf5.dataset(file, _place(name)) for name in _column_names(metadata)}
         lengths, terminated = columns["lengths"], columns["terminated"]
         where = Path(path).resolve(), ids[-1], file.id.get_filesize(), without_tables(metadata)
@@ -115,6 +115,17 @@ def read(path: PathLike) -> Log:
             n_steps += int(offsets[-1])
         _check_shape("states", columns["states"], n_steps)
         return Log(metadata, parts, ids)
+
+
+def ids_at(path: Path) -> list[str] | None:
+    """The ids of the log at `path`: empty if the file is not a log, and None if there is none."""
+    try:
+        with safe_hdf5.open_hdf5(path) as file:
+            return _read_ids(file)
+    except FileNotFoundError:
+        return None
+    except InputError:
+        return []
 
 
 def without_tables(metadata: Metadata) -> Metadata:
@@ -231,6 +242,10 @@ def _read_metadata(file: h5py.File) -> Metadata:
         return np.asarray(stored[...])
 
     return header.from_fields(lambda name: _read_field(file, name), table)
+
+
+def _read_ids(file: h5py.File) -> list[str]:
+    return [str(each) for each in _read_field(file, "ids")]
 
 
 def _read_field(file: h5py.File, name: str) -> Any:

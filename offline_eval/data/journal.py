@@ -48,7 +48,7 @@ class Run(NamedTuple):
 
     id: str  # the finished file will have it too
     metadata: Metadata  # with one source
-    found: str | None  # the id of the file that was there; "" if not a log, None if no file
+    found: list[str] | None  # what `hdf5.ids_at` gave for the file's path at the start
     appends: bool  # whether the episodes follow that file's, or replace them
 
 
@@ -120,7 +120,7 @@ def seal(steps: bytearray, final_state: int, terminated: bool, position: int) ->
 
 
 def scan(stream: BinaryIO) -> tuple[Run, list[Span]]:
-    """Verify a journal as far as it goes now. An episode that is only partly written is left out."""
+    """Verify a journal as far as it goes now. A partly written episode is left out."""
     size = os.fstat(stream.fileno()).st_size
     with safe_hdf5.reading(stream.name):
         run = _read_header(stream, size)

@@ -36,29 +36,21 @@ def read_log(path: PathLike) -> Log:
             run, spans = journal.scan(stream)
     except FileNotFoundError:
         return hdf5.read(path)
-    found, stored = identify(target)
-    if stored and run.id in stored.ids:
-        return stored
+    found = hdf5.ids_at(target)
+    if found and run.id in found:
+        return hdf5.read(path)
     if found != run.found and (run.appends or found is not None):
         raise InputError(
             f"{path} is missing, damaged or not the file beside which {journal_of(target).name} "
             "was begun; put back that file, or move the journal away"
         )
-    if stored and run.appends:
-        metadata = combine([stored.metadata, run.metadata])
-        return _extend(Log(metadata, stored.parts, [*stored.ids, run.id]), target, spans)
-    return _extend(Log(run.metadata, [], [run.id]), target, spans)
-
-
-def identify(path: Path) -> tuple[str | None, Log | None]:
-    """What is at `path`, as `journal.Run.found` names it, and the log if it is one."""
-    try:
-        stored = hdf5.read(path)
-    except FileNotFoundError:
-        return None, None
-    except InputError:
-        return "", None
-    return stored.ids[-1], stored
+    if not run.appends:
+        return _extend(Log(run.metadata, [], [run.id]), target, spans)
+    stored = hdf5.read(path)
+    if stored.ids != found:  # The logger has closed just now.
+        return stored
+    metadata = combine([stored.metadata, run.metadata])
+    return _extend(Log(metadata, stored.parts, [*stored.ids, run.id]), target, spans)
 
 
 def _extend(log: Log, path: Path, spans: list[journal.Span]) -> Log:

@@ -6,14 +6,14 @@ import hashlib
 import inspect
 import json
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from gymnasium.envs.registration import EnvSpec, load_env_creator
-from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv, VectorWrapper
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 
 from offline_eval.data.metadata import Metadata, Source
 from offline_eval.errors import InputError
@@ -78,13 +78,6 @@ def describe_env(
     )
 
 
-def layers(env: Any) -> Iterator[Any]:
-    """The wrappers of a single or vector environment, from the outside in."""
-    while isinstance(env, gym.Wrapper | VectorWrapper):
-        yield env
-        env = env.env
-
-
 def _inspect(env: Any) -> tuple[_Task, tuple[float, float] | None]:
     """The task, and the range of rewards where the model still gives it under the wrappers."""
     core = env.unwrapped
@@ -92,7 +85,7 @@ def _inspect(env: Any) -> tuple[_Task, tuple[float, float] | None]:
         task, rewards = _inspect_members(core)
     else:
         task, rewards = _inspect_core(env), _model_range(core)
-    altering = [wrapper for wrapper in layers(env) if not _is_transparent(wrapper)][::-1]
+    altering = [w for w in gym_model.wrappers(env) if not gym_model.keeps_model(w)][::-1]
     described = [
         {"name": type(wrapper).__name__, "options": _plain(getattr(wrapper, "_saved_kwargs", {}))}
         for wrapper in altering
@@ -124,18 +117,12 @@ def _inspect_core(env: Any) -> _Task:
     core = env.unwrapped
     limit = gym_model.time_limit(env)
     if core.spec is None:
-        if hasattr(core, "mdp"):
-            return _Task(type(core.mdp).__name__, {"mdp": _plain(core.mdp)}, [], limit)
+        if isinstance(getattr(core, "mdp", None), TabularMDP):
+            return _Task("TabularMDP", {"mdp": _plain(core.mdp)}, [], limit)
         return _Task(type(core).__name__, {}, [], limit)
     if limit is None and isinstance(core, VectorEnv):
         limit = core.spec.kwargs.get("max_episode_steps")
     return _Task(core.spec.id, _options(core.spec), [], None if limit == -1 else limit)
-
-
-def _is_transparent(wrapper: Any) -> bool:
-    kind = type(wrapper)
-    stock = kind.__module__.startswith("gymnasium.") and kind.__name__ in gym_model._TRANSPARENT
-    return bool(stock or vars(kind).get("keeps_model"))
 
 
 def _model_range(core: Any) -> tuple[float, float] | None:
@@ -193,7 +180,7 @@ def _convert(value: Any) -> Any:
             field.name: _convert(getattr(value, field.name)) for field in dataclasses.fields(value)
         }
     # Functions and other objects go by name: their repr holds a memory address.
-    return f"<{getattr(value, '__name__', type(value).__name__)}>"
+    return getattr(value, "__name__", type(value).__name__)
 
 
 def _digest(content: bytes) -> str:

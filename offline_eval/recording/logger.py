@@ -7,8 +7,8 @@ from gymnasium.envs.registration import EnvSpec
 
 from offline_eval.errors import InputError
 from offline_eval.files import PathLike
-from offline_eval.recording.describe import layers
 from offline_eval.recording.recorder import Behavior, Recorder
+from offline_eval.tabular.gym_model import wrappers
 
 StepResult = tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]
 
@@ -55,7 +55,7 @@ class EpisodeLogger(gym.Wrapper[Any, Any, Any, Any]):
         self._track = self._recorder.tracks[0]
         self._state_index = self._recorder.metadata.states.index
         self._action_index = self._recorder.metadata.actions.index
-        self._autoresetting = [w for w in layers(env) if isinstance(w, gym.wrappers.Autoreset)]
+        self._autoresetting = [w for w in wrappers(env) if isinstance(w, gym.wrappers.Autoreset)]
 
     @property
     def spec(self) -> EnvSpec | None:  # type: ignore[override]

@@ -7,10 +7,15 @@ from dataclasses import replace
 from typing import NoReturn
 
 from offline_eval.data import hdf5, journal
-from offline_eval.data.loading import identify, read_log
+from offline_eval.data.loading import read_log
 from offline_eval.data.metadata import Metadata, combine
 from offline_eval.errors import InputError
 from offline_eval.files import PathLike, WriterLock, check_writable, journal_of, replacing
+
+# One entry for each fork that led to this process: cheaper to ask than the process id.
+_forks: list[None] = []
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: _forks.append(None))
 
 
 class LogWriter:
@@ -27,7 +32,7 @@ class LogWriter:
         try:
             check_writable(path, overwrite=overwrite or append)
             self._appends = append and self._prepare_to_append()
-            self._found = identify(self.path)[0]
+            self._found = hdf5.ids_at(self.path)
         except BaseException:
             self._lock.close()
             raise
@@ -35,11 +40,11 @@ class LogWriter:
         self.logged_probs: bool | None = None
         self._journal: io.FileIO | None = None
         self._origin = self._position = 0  # the size of the header, and of what follows it
-        self._process = os.getpid()
+        self._depth = len(_forks)
 
     def write(self, steps: bytearray, final_state: int, terminated: bool) -> None:
         """Hand an episode's STEP rows to the system, which keeps them if this process dies."""
-        if os.getpid() != self._process:
+        if len(_forks) != self._depth:
             raise InputError(
                 f"the logger of {self.path} belongs to another process; "
                 "make one in each process, each with its own file"
