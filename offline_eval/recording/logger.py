@@ -1,5 +1,6 @@
 """The wrapper that logs a Gymnasium environment."""
 
+from math import nan
 from typing import Any, SupportsFloat
 
 import gymnasium as gym
@@ -9,6 +10,7 @@ from offline_eval.errors import InputError
 from offline_eval.files import PathLike
 from offline_eval.recording.recorder import Behavior, Recorder
 from offline_eval.tabular.gym_model import wrappers
+from offline_eval.tabular.spaces import Range
 
 StepResult = tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]
 
@@ -53,8 +55,14 @@ class EpisodeLogger(gym.Wrapper[Any, Any, Any, Any]):
             notes=notes,
         )
         self._track = self._recorder.tracks[0]
-        self._state_index = self._recorder.metadata.states.index
-        self._action_index = self._recorder.metadata.actions.index
+        self._cleared = self._recorder.probabilities.cleared
+        self._states = states = self._recorder.metadata.states
+        self._actions = actions = self._recorder.metadata.actions
+        self._n_actions = actions.size
+        # An int below these is its own index, which saves a call in the commonest case.
+        self._plain_states, self._plain_actions = (
+            space.size if space == Range(space.size) else 0 for space in (states, actions)
+        )
         self._autoresetting = [w for w in wrappers(env) if isinstance(w, gym.wrappers.Autoreset)]
 
     @property
@@ -66,21 +74,28 @@ class EpisodeLogger(gym.Wrapper[Any, Any, Any, Any]):
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
         """Begin an episode. One that is under way is kept, as cut short."""
-        self._recorder.check_open()
         result = self.env.reset(seed=seed, options=options)
-        self._track.start(self._state_index(result[0]))
+        self._track.start(self._states.index(result[0]))
         self._recorder.started = True
         return result
 
     def step(self, action: Any, action_prob: float | None = None) -> StepResult:
         """Take a step. `action_prob` is the probability with which the agent chose `action`."""
         track = self._track
-        if track.state is None:
+        state = track.state
+        if state is None:
             return self._step_between_episodes(action)
-        track.act(self._action_index(action), action_prob)
+        plain = type(action) is int and 0 <= action < self._plain_actions
+        chosen = action if plain else self._actions.index(action)
+        prob = nan
+        if action_prob is not None or not self._cleared[state * self._n_actions + chosen]:
+            prob = self._recorder.probabilities.find(track.length, state, chosen, action_prob)
         try:
-            result = observation, reward, terminated, truncated, _ = self.env.step(action)
-            track.observe(self._state_index(observation), reward, terminated, truncated)
+            result = seen, reward, terminated, truncated, _ = self.env.step(action)
+            plain = type(seen) is int and 0 <= seen < self._plain_states
+            track.add(chosen, prob, reward, seen if plain else self._states.index(seen))
+            if terminated or truncated:
+                track.end(terminated)
         except BaseException:
             self._recorder.cut()
             raise
@@ -98,5 +113,5 @@ class EpisodeLogger(gym.Wrapper[Any, Any, Any, Any]):
         restarts = any(layer.autoreset for layer in self._autoresetting)
         result = self.env.step(action)
         if restarts:
-            self._track.start(self._state_index(result[0]))
+            self._track.start(self._states.index(result[0]))
         return result

@@ -11,10 +11,10 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.vector import VectorEnv
 
-from offline_eval.errors import InputError
 from offline_eval.files import PathLike
 from offline_eval.recording.describe import describe_env
-from offline_eval.recording.track import Ask, Track
+from offline_eval.recording.probabilities import Ask, Probabilities
+from offline_eval.recording.track import Track
 from offline_eval.recording.writer import LogWriter
 from offline_eval.tabular.policy import PolicyLike
 
@@ -41,10 +41,10 @@ class Recorder:
         self.metadata = describe_env(
             env, behavior_policy=table, reward_range=reward_range, notes=notes
         )
-        writer = LogWriter(path, self.metadata, overwrite=overwrite, append=append)
-        self.path = writer.path
+        self.probabilities = Probabilities(self.metadata, ask)
+        self._writer = writer = LogWriter(path, self.metadata, overwrite=overwrite, append=append)
         n_tracks = env.num_envs if isinstance(env, VectorEnv) else 1
-        self.tracks = [Track(writer, ask) for _ in range(n_tracks)]
+        self.tracks = [Track(writer) for _ in range(n_tracks)]
         self.started = False
         # Unlike atexit, this also runs at the end of a worker process, and never in a forked copy.
         self.close = multiprocessing.util.Finalize(
@@ -52,16 +52,9 @@ class Recorder:
         )
         _exit_cleanly_when_terminated()
 
-    def check_open(self) -> None:
-        """Refuse to go on where steps would be lost unnoticed."""
-        if not self.close.still_active():
-            raise InputError(
-                f"the logger of {self.path} is closed; make a new one with append=True"
-            )
-
     def check_started(self) -> None:
-        """Refuse a step before the logger has seen an observation."""
-        self.check_open()
+        """Refuse a step that would be lost unnoticed: before the first reset, or after close."""
+        self._writer.check_usable()
         if not self.started:
             raise gym.error.ResetNeeded("call reset() on the logger before step()")
 

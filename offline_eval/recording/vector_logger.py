@@ -1,5 +1,6 @@
 """The wrapper that logs a Gymnasium vector environment."""
 
+import math
 from typing import Any, Self
 
 import numpy as np
@@ -58,7 +59,6 @@ class VectorEpisodeLogger(VectorWrapper):
     ) -> tuple[Any, dict[str, Any]]:
         """Begin episodes, everywhere or under `options["reset_mask"]`."""
         recorder = self._recorder
-        recorder.check_open()
         mask = (options or {}).get("reset_mask")  # Read first, as the environment removes it.
         result = self.env.reset(seed=seed, options=options)
         states = recorder.metadata.states.indices(result[0]).tolist()
@@ -73,20 +73,25 @@ class VectorEpisodeLogger(VectorWrapper):
         recorder = self._recorder
         recorder.check_started()
         chosen = recorder.metadata.actions.indices(actions).tolist()
-        probs: list[float] | list[None] = [None] * self.num_envs
+        given: list[float] | list[None] = [None] * self.num_envs
         if action_probs is not None:
-            probs = as_floats("action_probs", action_probs).ravel().tolist()
-        if not len(chosen) == len(probs) == self.num_envs:
+            given = as_floats("action_probs", action_probs).ravel().tolist()
+        if not len(chosen) == len(given) == self.num_envs:
             raise InputError(
                 f"each of the {self.num_envs} environments needs one action, and at most the "
-                f"probability of that action; there are {len(chosen)} and {len(probs)}"
+                f"probability of that action; there are {len(chosen)} and {len(given)}"
             )
-        for track, action, prob in zip(recorder.tracks, chosen, probs, strict=True):
-            if track.state is not None:
-                track.act(action, prob)
+        find, cleared = recorder.probabilities.find, recorder.probabilities.cleared
+        n_actions = recorder.metadata.actions.size
+        probs = [
+            math.nan
+            if track.state is None or (prob is None and cleared[track.state * n_actions + action])
+            else find(track.length, track.state, action, prob)
+            for track, action, prob in zip(recorder.tracks, chosen, given, strict=True)
+        ]
         try:
             result = self.env.step(actions)
-            self._observe(*result)
+            self._record(chosen, probs, result)
         except BaseException:
             recorder.cut()
             raise
@@ -105,23 +110,22 @@ class VectorEpisodeLogger(VectorWrapper):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _observe(
-        self, observations: Any, rewards: Any, terminated: Any, truncated: Any, info: Any
-    ) -> None:
+    def _record(self, actions: list[int], probs: list[float], result: Any) -> None:
+        observations, rewards, terminated, truncated, info = result
         restarting, self._ended = self._ended, np.logical_or(terminated, truncated).tolist()
         states = self._recorder.metadata.states.indices(observations).tolist()
-        paid, final = np.asarray(rewards).tolist(), np.asarray(terminated).tolist()
+        paid = np.asarray(rewards).tolist()
         same_step = self._mode is AutoresetMode.SAME_STEP
+        next_step = self._mode is AutoresetMode.NEXT_STEP
         for lane, track in enumerate(self._recorder.tracks):
-            state, ended = states[lane], self._ended[lane]
-            if same_step and ended:
-                if track.state is not None:
-                    track.observe(self._final_state(info, lane), paid[lane], final[lane], True)
-                track.start(state)
-            elif track.state is not None:
-                track.observe(state, paid[lane], final[lane], ended)
-            elif restarting[lane] and self._mode is AutoresetMode.NEXT_STEP:
-                track.start(state)
+            ended = self._ended[lane]
+            if track.state is not None:
+                reached = self._final_state(info, lane) if ended and same_step else states[lane]
+                track.add(actions[lane], probs[lane], paid[lane], reached)
+                if ended:
+                    track.end(terminated[lane])
+            if (same_step and ended) or (next_step and restarting[lane]):
+                track.start(states[lane])
 
     def _final_state(self, info: Any, lane: int) -> int:
         final = info[lane]["final_obs"] if isinstance(info, list) else info["final_obs"][lane]

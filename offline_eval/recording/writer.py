@@ -1,6 +1,7 @@
 """The one writer of a log: episodes go to the journal, and closing builds the file."""
 
 import io
+import math
 import os
 import uuid
 from dataclasses import replace
@@ -36,24 +37,19 @@ class LogWriter:
         except BaseException:
             self._lock.close()
             raise
-        # Whether steps carry their own action probabilities; the first step settles it.
-        self.logged_probs: bool | None = None
         self._journal: io.FileIO | None = None
         self._origin = self._position = 0  # the size of the header, and of what follows it
-        self._depth = len(_forks)
+        self._depth: int | None = len(_forks)  # None once closed
 
     def write(self, steps: bytearray, final_state: int, terminated: bool) -> None:
         """Hand an episode's STEP rows to the system, which keeps them if this process dies."""
         if len(_forks) != self._depth:
-            raise InputError(
-                f"the logger of {self.path} belongs to another process; "
-                "make one in each process, each with its own file"
-            )
+            self.check_usable()
         journal.seal(steps, final_state, terminated, self._position)
         size = len(steps)
         try:
             written = self._journal.write(steps) if self._journal else self._begin(steps)
-            while self._journal and written < size:
+            while written < size and self._journal:
                 written += self._journal.write(steps[written:])
         except BaseException as error:
             # A full disk or Ctrl-C must not leave half an episode ahead of the next one.
@@ -64,8 +60,19 @@ class LogWriter:
             raise
         self._position += size
 
+    def check_usable(self) -> None:
+        """Refuse to go on after `close`, or in a forked copy of the process."""
+        if self._depth is None:
+            raise InputError(f"the logger of {self.path} is closed; make one with append=True")
+        if self._depth != len(_forks):
+            raise InputError(
+                f"the logger of {self.path} belongs to another process; "
+                "make one in each process, each with its own file"
+            )
+
     def close(self) -> None:
         """Build the file from the journal, if there is one, and give up the lock."""
+        self._depth = None
         try:
             if self._journal:
                 self._journal.close()
@@ -99,7 +106,8 @@ class LogWriter:
 
     def _begin(self, episode: bytearray) -> int:
         """Put the journal in place together with its first episode."""
-        source = replace(self.metadata.sources[0], logged_probs=bool(self.logged_probs))
+        *_, prob = journal.STEP.unpack_from(episode)
+        source = replace(self.metadata.sources[0], logged_probs=not math.isnan(prob))
         metadata = replace(self.metadata, sources=(source,))
         run = journal.Run(uuid.uuid4().hex, metadata, self._found, self._appends)
         with replacing(journal_of(self.path), overwrite=True) as stream:

@@ -1,0 +1,77 @@
+"""The probability of each logged action: from a table, a function, or the agent itself."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from offline_eval.arrays import as_floats
+from offline_eval.data.metadata import Metadata
+from offline_eval.errors import InputError
+from offline_eval.tabular.policy import SUM_TOLERANCE
+
+Ask = Callable[[Any], Any]  # an observation → the probability of each action
+
+
+class Probabilities:
+    """Finds and checks the probability that goes into a step's row; NaN if none does."""
+
+    def __init__(self, metadata: Metadata, ask: Ask | None) -> None:
+        self._states, self._actions = metadata.states, metadata.actions
+        self._ask = ask
+        self._table = metadata.sources[0].policy
+        self._logged: bool | None = None  # The first step settles it.
+        shape = (self._states.size, self._actions.size)
+        # (S·A,) The pairs for which `find`, given no probability, is known to return NaN.
+        self.cleared = bytearray(math.prod(shape))
+        self._always = np.broadcast_to(True, shape)
+        if self._table is not None:
+            self._always = self._table.probs.reshape(-1, *shape).all(axis=0)
+
+    def find(self, step: int, state: int, action: int, given: Any) -> float:
+        """The probability of an action about to be taken. `given` is the agent's own, or None."""
+        if given is not None and (self._ask or self._table):
+            raise InputError("give behavior_policy or each step's action probability, not both")
+        if self._ask:
+            given = self._asked(self._ask, state)[action]
+        if self._logged is (given is None):
+            raise InputError("give the action's probability at every step, or at none")
+        prob = 1.0
+        if given is not None:
+            prob = given if isinstance(given, float) else _one_number(given)
+        elif self._table is not None:
+            self._table.check_covers(step + 1)
+            prob = self._table.at(step).item(state, action)
+        if not 0 < prob <= 1 + SUM_TOLERANCE:
+            hint = " (if this is a log-probability, take exp)" if prob < 0 else ""
+            raise InputError(
+                f"the action {self._actions.label(action)} at state {self._states.label(state)}, "
+                f"step {step} has probability {prob:g}; that of a logged action must be above 0 "
+                f"and at most 1{hint}"
+            )
+        self._logged = given is not None
+        if self._logged:
+            return min(prob, 1.0)
+        self.cleared[state * self._actions.size + action] = self._always.item(state, action)
+        return math.nan
+
+    def _asked(self, ask: Ask, state: int) -> list[float]:
+        answer = ask(self._states.element(state))
+        if isinstance(answer, Mapping):
+            by_index = {self._actions.index(action): prob for action, prob in answer.items()}
+            answer = [by_index.get(action, 0) for action in range(self._actions.size)]
+        row: list[float] = as_floats("action probabilities", answer).ravel().tolist()
+        if len(row) == self._actions.size and min(row) >= 0 and abs(sum(row) - 1) <= SUM_TOLERANCE:
+            return row
+        raise InputError(
+            f"behavior_policy gave {answer!r} at state {self._states.label(state)}, not "
+            f"{self._actions.size} action probabilities that sum to 1"
+        )
+
+
+def _one_number(given: Any) -> float:
+    values = as_floats("action_prob", given)
+    if values.size != 1:
+        raise InputError(f"action_prob is the probability of the action taken, not {given!r}")
+    return values.item()
