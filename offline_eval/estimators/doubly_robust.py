@@ -1,0 +1,196 @@
+"""Doubly robust estimators: importance sampling of only what a model gets wrong.
+
+All three start from the model's value V̂_0(s_0), and add weighted means of its residuals
+δ_t = r_t + γ V̂_{t+1}(s_{t+1}) − Q̂_t(s_t, a_t). A wrong model costs variance, not bias.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from offline_eval.arrays import Floats, as_floats, ratio, runs
+from offline_eval.errors import InputError, check_count
+from offline_eval.estimators.base import Estimator
+from offline_eval.estimators.estimate import Estimate, normal_quantile
+from offline_eval.estimators.folds import MAX_FOLDS, cross_fit, fold_counts, visited
+from offline_eval.estimators.importance import finding_of
+from offline_eval.estimators.lookup import DENSE_KEYS, Lookup
+from offline_eval.estimators.model import Pooling
+from offline_eval.estimators.problem import Problem
+from offline_eval.estimators.sweep import Mean, Sweep
+from offline_eval.estimators.tmis import TMIS
+from offline_eval.estimators.verdict import Finding, Judge
+from offline_eval.estimators.weights import Cuts, Steps, Weigher
+
+# Policies are fitted together, as many as fit this many floats of tables.
+_TABLE_FLOATS = 1 << 24
+# MAGIC blends every j-step return up to this horizon, and about this many beyond it.
+_MAX_STOPS = 12
+
+
+@dataclass(frozen=True, eq=False)
+class Residuals:
+    """V̂ of K policies by the key fold · fold_stride + t · step_stride + s; Q̂ by key · A + a."""
+
+    q: tuple[Lookup, ...]
+    v: tuple[Lookup, ...]
+    gamma: float
+    n_actions: int
+    step_stride: int
+    folds: int = 1
+    fold_stride: int = 0
+
+    def apply(self, steps: Steps, rewards: Floats, cuts: Cuts, k: int) -> tuple[Floats, Floats]:
+        """V̂_0(s_0) (E,) and δ_t (E, T) for policy k."""
+        block = steps.block
+        folds = (block.episodes.first + block.rows) % self.folds
+        strides = np.arange(self.folds)[:, None] * self.fold_stride
+        keys = (strides + np.arange(block.width) * self.step_stride).take(folds, axis=0)
+        keys += block.column(block.episodes.states)
+        values = block.pad(self.v[k][keys], 0.0)
+        keys *= self.n_actions
+        keys += block.column(block.episodes.actions)
+        change = block.pad(self.q[k][keys], 0.0)
+        baselines = values[:, 0].copy()
+        values[:, 0] = 0
+        if self.gamma != 1:
+            values *= self.gamma
+        # Flat, so that it is one contiguous pass: a row's end meets the next row's zero.
+        change.ravel()[:-1] -= values.ravel()[1:]
+        if cuts.occur:
+            # A cut hides the next state, so the episodes that went on stand in for this one.
+            went_on = np.append(cuts.boost[1:] / cuts.boost[:-1], 1)[: block.width]
+            last = np.arange(len(change)), block.lengths - 1
+            final = change[last] * (block.terminated | (block.lengths == cuts.n_steps))
+            change *= went_on
+            change[last] = final
+        return baselines, np.subtract(rewards, change, out=change)
+
+
+@dataclass(frozen=True, eq=False)
+class DR(Estimator):
+    """Doubly robust (Jiang and Li, 2016): mean(V̂_0(s_0)) + Σ_t γ^t mean(w_t δ_t). Unbiased.
+
+    `q` is your own table, (S, A) or (H, S, A). Without it each of `folds` folds of episodes uses
+    the Q of TMIS on the other folds, with this `pooling`; with `folds=1` it is fitted on them all.
+    """
+
+    q: ArrayLike | None = field(default=None, repr=False)
+    pooling: Pooling = "auto"
+    folds: int = 2
+
+    normalised: ClassVar[bool] = False
+
+    def __post_init__(self) -> None:
+        TMIS(self.pooling)
+        check_count("folds", self.folds, most=MAX_FOLDS)
+        if self.q is not None:
+            table = as_floats("q", self.q)
+            if not np.isfinite(table).all():
+                raise InputError(f"q must be finite, but it holds {table[~np.isfinite(table)][0]}")
+            object.__setattr__(self, "q", table)
+
+    def estimate(self, problem: Problem) -> list[Estimate]:
+        if self.q is not None:
+            return self._run(problem, _given(problem, np.asarray(self.q)))
+        folds = min(self.folds, problem.data.n_episodes)
+        keys = sum(len(counts.tally.keys) for counts in fold_counts(problem, folds))
+        each = problem.data.n_states * (problem.horizon + folds * problem.data.n_actions) + keys
+        each += min(DENSE_KEYS, folds * problem.horizon * problem.policies[0].at(0).size)
+        size, count = max(1, _TABLE_FLOATS // each), len(problem.policies)
+        split = (problem.only(*range(k, min(k + size, count))) for k in range(0, count, size))
+        return [e for own in split for e in self._run(own, _fitted(own, folds, self.pooling))]
+
+    def _run(self, problem: Problem, residuals: Residuals) -> list[Estimate]:
+        data, weigher = problem.data, Weigher.of(problem)
+        stops = self._stops(weigher.cuts.n_steps)
+        sweep = Sweep(weigher, problem.gamma, data.n_episodes, self.normalised, residuals, stops)
+        findings = list(map(self._finding, sweep.run(data)))
+        return Judge(problem, self.name, weigher.notes).estimates(findings)
+
+    def _stops(self, n_steps: int) -> tuple[int, ...]:
+        return ()
+
+    def _finding(self, mean: Mean) -> Finding:
+        return finding_of(mean)
+
+
+@dataclass(frozen=True, eq=False)
+class WDR(DR):
+    """Weighted DR (Thomas and Brunskill, 2016): each step's term is divided by mean(w_t)."""
+
+    normalised = True
+
+
+@dataclass(frozen=True, eq=False)
+class MAGIC(WDR):
+    """The blend of WDR's j-step returns with the least estimated MSE (Thomas and Brunskill, 2016).
+
+    The j-step return trusts the model after j steps. Its bias is taken as its distance from WDR's
+    90% interval. The blend can be biased, so its standard error and interval are WDR's.
+    """
+
+    def _stops(self, n_steps: int) -> tuple[int, ...]:
+        if n_steps <= _MAX_STOPS:
+            return tuple(range(n_steps))
+        return (0, *np.unique(np.geomspace(1, n_steps, _MAX_STOPS)[:-1].astype(int)).tolist())
+
+    def _finding(self, mean: Mean) -> Finding:
+        finding = finding_of(mean)
+        if not math.isfinite(finding.value + finding.stderr):
+            return finding
+        bias = abs(mean.values - finding.value) - normal_quantile(0.9) * finding.stderr
+        bias = np.maximum(bias, 0)
+        blend = _least_on_simplex(mean.moments.covariance + np.outer(bias, bias))
+        return finding._replace(shift=float(blend @ mean.values) - finding.value)
+
+
+def _least_on_simplex(matrix: Floats) -> Floats:
+    """The weights x ≥ 0 that sum to 1 and minimise xᵀ M x."""
+    from scipy.optimize import nnls
+
+    # The ridge settles ties, which are common: steps without weight repeat a return.
+    ridge = 1e-9 * np.eye(len(matrix))
+    root = np.linalg.cholesky(ratio(matrix, np.trace(matrix)) + ridge).T
+    # Least squares with one more row for Σ x = 1 gives a multiple of the solution.
+    system = np.vstack([root, np.ones(len(matrix))])
+    weights = nnls(system, np.eye(len(system))[-1], maxiter=100 * len(system))[0]
+    return np.asarray(weights / weights.sum())
+
+
+def _given(problem: Problem, q: Floats) -> Residuals:
+    data = problem.data
+    shape, steps = (data.n_states, data.n_actions), min(problem.horizon, data.longest)
+    if q.shape[-2:] != shape or q.ndim > 3 or (q.ndim == 3 and len(q) < steps):
+        raise InputError(f"q must have shape {shape} or {(problem.horizon, *shape)}, not {q.shape}")
+    tables = [policy.probs for policy in problem.policies]
+    if q.ndim == 3 or any(table.ndim == 3 for table in tables):
+        q = q[:steps] if q.ndim == 3 else np.broadcast_to(q, (steps, *shape))
+        tables = [table[:steps] if table.ndim == 3 else table for table in tables]
+    v = tuple(Lookup(np.einsum("...a,...a", table, q).ravel()) for table in tables)
+    stride = data.n_states if q.ndim == 3 else 0
+    return Residuals((Lookup(q.ravel()),) * len(v), v, problem.gamma, data.n_actions, stride)
+
+
+def _fitted(problem: Problem, folds: int, pooling: Pooling) -> Residuals:
+    """Q̂ and V̂ only where each fold has been, as all of (H, S, A) may not fit in memory."""
+    n_states, n_actions = problem.data.n_states, problem.data.n_actions
+    fold_stride = min(problem.horizon, problem.data.longest) * n_states
+    q_keys, v = [], []
+    q: list[Floats] = []
+    for fold, fit in enumerate(cross_fit(problem, folds, pooling)):
+        keys = visited(fit.own)[0]
+        steps, pairs = np.divmod(keys, n_states * n_actions)
+        by_step = enumerate(np.split(pairs, runs(steps)[0][1:]))
+        q += (fit.q_values(step, own, problem.gamma) for step, own in by_step)
+        v.append(fit.values[steps, pairs // n_actions])
+        q_keys.append(keys + fold * fold_stride * n_actions)
+    keys = np.concatenate(q_keys)
+    q_tables = tuple(Lookup.of(keys, own) for own in np.concatenate(q).T)
+    v_tables = tuple(Lookup.of(keys // n_actions, own) for own in np.concatenate(v).T)
+    return Residuals(q_tables, v_tables, problem.gamma, n_actions, n_states, folds, fold_stride)

@@ -1,0 +1,67 @@
+"""Importance sampling: the log's own returns, reweighted. It needs no Markov assumption."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import ClassVar
+
+from offline_eval.estimators.base import Estimator
+from offline_eval.estimators.estimate import Estimate
+from offline_eval.estimators.problem import Problem
+from offline_eval.estimators.sweep import Mean, Sweep
+from offline_eval.estimators.verdict import Finding, Judge
+from offline_eval.estimators.weights import Weigher
+
+
+@dataclass(frozen=True)
+class ImportanceSampling(Estimator):
+    """What the four kinds share."""
+
+    whole: ClassVar[bool]
+    normalised: ClassVar[bool]
+
+    def estimate(self, problem: Problem) -> list[Estimate]:
+        weigher = Weigher.of(problem, whole=self.whole)
+        sweep = Sweep(weigher, problem.gamma, problem.data.n_episodes, self.normalised)
+        findings = [
+            finding_of(mean, shrinks=not self.normalised) for mean in sweep.run(problem.data)
+        ]
+        if self.whole and self.normalised:  # 0 / 0 where the target leaves every episode
+            findings = [f if f.effective_size[0] else f._replace(value=math.nan) for f in findings]
+        return Judge(problem, self.name, weigher.notes).estimates(findings)
+
+
+@dataclass(frozen=True)
+class IS(ImportanceSampling):
+    """Importance sampling: the mean of w_{H−1} · Σ_t γ^t r_t, with w_t = ρ_0 ⋯ ρ_t. Unbiased."""
+
+    whole, normalised = True, False
+
+
+@dataclass(frozen=True)
+class WIS(ImportanceSampling):
+    """Weighted importance sampling: IS divided by the mean of w_{H−1}."""
+
+    whole, normalised = True, True
+
+
+@dataclass(frozen=True)
+class PDIS(ImportanceSampling):
+    """Per-decision importance sampling (Precup, Sutton and Singh, 2000): Σ_t γ^t mean(w_t r_t)."""
+
+    whole, normalised = False, False
+
+
+@dataclass(frozen=True)
+class WPDIS(ImportanceSampling):
+    """Weighted PDIS: Σ_t γ^t mean(w_t r_t) / mean(w_t). A step without weight adds nothing."""
+
+    whole, normalised = False, True
+
+
+def finding_of(mean: Mean, *, shrinks: bool = False) -> Finding:
+    """A weighted mean over all its steps, ready to be judged."""
+    stderr, degrees = math.sqrt(mean.moments.covariance[-1, -1]), mean.moments.degrees
+    value = float(mean.values[-1])
+    return Finding(value, stderr, degrees, mean.mass, mean.effective_size, mean.running, shrinks)

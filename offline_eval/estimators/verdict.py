@@ -1,0 +1,215 @@
+"""From a weighted mean to an Estimate: how far its weights can be trusted, and what if not.
+
+The standard error describes only the episodes that turned up. The weights say how much is missing:
+their mean should be 1, and what it lacks is the share of the target's episodes that the log does
+not show. That share could earn anything, and the interval is widened to match.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from offline_eval.arrays import Bools, Floats, ratio
+from offline_eval.data.episodes import Episodes
+from offline_eval.estimators.coverage import UNIDENTIFIED_SHARE
+from offline_eval.estimators.estimate import Estimate, student_quantile
+from offline_eval.estimators.problem import Problem
+from offline_eval.estimators.tmis import TMIS
+
+_SAMPLE_STEPS = 1 << 15
+# With an effective sample this small nothing is known; the doubt falls with its square.
+_USELESS_SIZE = 2.5
+
+
+class Finding(NamedTuple):
+    """A value, its sampling error, and the state of its weights at each of C steps."""
+
+    value: float
+    stderr: float
+    degrees: float  # of freedom of the standard error
+    mass: Floats  # (C,) the mean weight
+    effective_size: Floats  # (C,)
+    running: float  # the share of the weight that had not ended by the last step evaluated
+    shrinks: bool  # missing mass adds nothing to the value, where others fill it in
+    shift: float = 0.0  # moves the value that is reported, but not the interval
+
+
+@dataclass(frozen=True, eq=False)
+class Judge:
+    """Gives the findings on one problem their intervals and notes."""
+
+    problem: Problem
+    estimator: str
+    notes: Sequence[str] = ()
+
+    def estimates(self, findings: Sequence[Finding], **fields: Any) -> list[Estimate]:
+        """One for each of the problem's policies. TMIS is asked where support may be lacking."""
+        problem, count = self.problem, len(findings)
+        suspects = [k for k in range(count) if self._may_lack_support(k)]
+        asked = TMIS().estimate(problem.only(*suspects)) if suspects else []
+        counted = dict(zip(suspects, asked, strict=True))
+        return [self.estimate(findings[k], counted.get(k), **fields) for k in range(count)]
+
+    def estimate(
+        self, finding: Finding, counted: Estimate | None = None, **fields: Any
+    ) -> Estimate:
+        """The Estimate of one finding, given what the counted model says of the same policy."""
+        value, stderr, notes = finding.value + finding.shift, finding.stderr, list(self.notes)
+        stranded = self._stranded(finding)
+        low, high = self._interval(finding, notes)
+        if counted and not counted.identified:
+            value, (low, high), fields["gaps"] = math.nan, counted.interval, counted.gaps
+            notes = [*self.notes, *counted.notes[len(self.problem.notes) :]]
+        elif stranded * self.problem.gamma**self._n_steps >= UNIDENTIFIED_SHARE:
+            onward = np.array(self.problem.return_range())[:, self._n_steps]
+            value, (low, high) = math.nan, np.array([low, high]) + stranded * onward
+            notes.append(
+                f"The value is not identified: {stranded:.0%} of the target's episodes outlast "
+                f"the log's {self._n_steps:,} steps. The interval is the worst case."
+            )
+        elif stranded:
+            low, high = np.array([low, high]) + _times(stranded, self._reach[:, self._n_steps])
+        if math.isnan(value):
+            stderr = math.nan
+        else:
+            low, high = min(low, value), max(high, value)
+        return self.problem.result(
+            self.estimator,
+            value=value,
+            stderr=stderr,
+            interval=self.problem.feasible(low, high, value),
+            effective_sample_size=float(finding.effective_size[-1]),
+            notes=notes,
+            **fields,
+        )
+
+    def _interval(self, finding: Finding, notes: list[str]) -> tuple[float, float]:
+        """The interval of what the steps that the log reaches earn."""
+        problem, value, n = self.problem, finding.value, self.problem.data.n_episodes
+        if not math.isfinite(value + finding.stderr):
+            notes.append("No episode has a usable weight, so the log says nothing of the value.")
+            return -math.inf, math.inf
+        thinness = 1 / np.maximum(finding.effective_size, 1)
+        missing = _missing_mass(finding.mass, thinness, n)
+        doubt = self._at_stake(np.minimum(missing + (_USELESS_SIZE * thinness) ** 2, 1))
+        notes += _notes(finding, self._at_stake(missing), doubt)
+        noise = float(
+            student_quantile(problem.confidence, np.array(finding.degrees)) * finding.stderr
+        )
+        # An outcome of this probability is often missing from the log: the "rule of three".
+        rare = -math.log1p(-problem.confidence) * self._at_stake(thinness, power=2)
+        surprise = _times(min(rare, 1), _distances(self._returns_seen, value))
+        stake = _distances(self._reach[:, 0], value)
+        if finding.shrinks:
+            stake = np.maximum(stake, _distances(self._reach[:, 0], 0))
+        below, above = np.maximum(noise, surprise) + _times(doubt, stake)
+        least, most = self._reach[:, 0]
+        # No doubt reaches past what episodes can earn; the sampling error may.
+        low, high = min(least, value - noise), max(most, value + noise)
+        return max(value - below, low), min(value + above, high)
+
+    def _at_stake(self, shares: Floats, power: int = 1) -> float:
+        """The largest of (C,) shares, where a rise at step t counts for only γ^t of itself."""
+        rises = np.diff(np.maximum.accumulate(shares), prepend=0)
+        return float(rises @ self.problem.gamma ** (power * np.arange(len(shares))))
+
+    def _stranded(self, finding: Finding) -> float:
+        beyond = self._n_steps < self.problem.horizon and finding.running > 1e-12
+        return finding.running if beyond else 0.0
+
+    def _may_lack_support(self, k: int) -> bool:
+        if not self.problem.data.has_action_probs:
+            return True
+        return bool(self._barred.any() and self.problem.policies[k].probs[..., self._barred].any())
+
+    @property
+    def _n_steps(self) -> int:
+        return min(self.problem.horizon, self.problem.data.longest)
+
+    @cached_property
+    def _sample(self) -> Episodes:
+        return self.problem.data.sample(_SAMPLE_STEPS).clipped(self.problem.horizon)
+
+    @cached_property
+    def _barred(self) -> Bools:
+        """(S, A) The actions for which the probabilities of the others leave no room."""
+        data, sample = self.problem.data, self._sample
+        table = np.zeros((data.n_states, data.n_actions))
+        table[sample.states, sample.actions] = sample.action_probs
+        return np.asarray((table == 0) & (table.sum(axis=1, keepdims=True) > 1 - 1e-4))
+
+    @cached_property
+    def _reach(self) -> Floats:
+        """(2, H + 1) The least and the most that steps t… could plausibly earn.
+
+        A reward that has only ever come with termination is taken to come once at most.
+        """
+        problem, sample = self.problem, self._sample
+        seen = np.array([sample.rewards.min(), sample.rewards.max()], dtype=np.float64)
+        if seen[0] == seen[1]:
+            return np.array(problem.return_range(problem.plausible_rewards, may_end=True))
+        going = np.delete(sample.rewards, sample.offsets[1:][sample.terminated] - 1)
+        usual = np.array([going.min(initial=0), going.max(initial=0)], dtype=np.float64)
+        if not problem.may_end:
+            usual = usual.clip(*seen)
+        declared = np.array(problem.reward_range or seen)
+        unpaid = np.isfinite(declared) & ~np.isclose(declared, seen)
+        usual[unpaid] = declared[unpaid]
+        once = np.array([min(seen[0] - usual[0], 0), max(seen[1] - usual[1], 0)])
+        now = np.append(problem.gamma ** np.arange(problem.horizon), 0)
+        onward = problem.return_range((usual[0], usual[1]), may_end=problem.may_end)
+        return np.asarray(onward + np.outer(once, now))
+
+    @cached_property
+    def _returns_seen(self) -> Floats:
+        """(2,) The lowest and the highest return of episodes that were not cut short."""
+        sample, gamma = self._sample, self.problem.gamma
+        paid = sample.rewards * (1.0 if gamma == 1 else gamma ** sample.steps())
+        returns = np.add.reduceat(paid, sample.offsets[:-1], dtype=np.float64)
+        returns = returns[sample.terminated | (sample.lengths == self._n_steps)]
+        if len(returns) == 0 or returns.min() == returns.max():
+            return self._reach[:, 0]
+        return np.array([returns.min(), returns.max()])
+
+
+def _missing_mass(mass: Floats, thinness: Floats, n: int) -> Floats:
+    """(C,) The share by which the mean weight is off, where that is more than chance.
+
+    With many effective episodes a small shortfall is noise. With few it is the usual sign of
+    heavy weights that have not turned up, so less evidence is asked for.
+    """
+    noise = mass * np.sqrt(np.maximum(thinness - 1 / n, 0))
+    evidence = np.clip(-1.5 * np.log10(thinness) - 1, 0, 4.5)
+    short = (1 - mass) * (1 - mass > evidence * noise + 1e-4)
+    return np.asarray(np.where(mass - 1 > 5 * noise + 1e-4, 1 - ratio(1, mass), short))
+
+
+def _notes(finding: Finding, missing: float, doubt: float) -> list[str]:
+    if missing >= UNIDENTIFIED_SHARE and finding.mass[-1] > 1 + missing / 2:
+        return [
+            f"The mean weight is {finding.mass[-1]:.3g}, where it should be 1: check that the "
+            "action probabilities are those of the logged actions. The interval is wider for it."
+        ]
+    if doubt >= UNIDENTIFIED_SHARE:
+        return [
+            f"The weights rest on {finding.effective_size[-1]:.3g} effective episodes and have a "
+            f"mean of {finding.mass[-1]:.2g}, so up to {doubt:.0%} of what the target does may be "
+            "missing from the log. The interval is wider for it."
+        ]
+    return []
+
+
+def _distances(ends: Floats, value: float) -> Floats:
+    """(2,) How far a range reaches below and above a value."""
+    return np.maximum([value - ends[0], ends[1] - value], 0)
+
+
+def _times(share: float, sizes: Floats) -> Floats:
+    """share · sizes, where a share of 0 wins over an infinite size."""
+    return share * sizes if share else np.zeros_like(sizes)
