@@ -1,0 +1,206 @@
+"""Which policy to log with."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from offline_eval.analysis.allocation import Allocation
+from offline_eval.analysis.setting import Demand, Setting, Targets, settle
+from offline_eval.arrays import Bools, Floats, ratio
+from offline_eval.data.dataset import Dataset
+from offline_eval.errors import InputError, check_fraction
+from offline_eval.tabular.mdp import TabularMDP
+from offline_eval.tabular.policy import TabularPolicy
+
+# The share of the bound that is given up for covering the targets, and again for exploring.
+_CONCESSION = 0.003
+_MOST_EXPLORATION = 0.02
+# The share of the cost that asks for every pair to be seen, even one without variance.
+_COVERAGE = 1e-7
+# Steps are left out of the search once this share of the targets' weight remains.
+_NEGLIGIBLE = 1e-9
+
+
+@dataclass(frozen=True, eq=False)
+class BehaviorDesign:
+    """A logging policy, and what it is predicted to gain and to cost.
+
+    Bounds are n·variance, averaged over the targets. The baseline is to log with the target
+    itself, or with each of several for an equal share of the episodes.
+    """
+
+    policy: TabularPolicy
+    bound: float
+    baseline_bound: float
+    expected_return: float
+    baseline_return: float
+    exploration: float  # the chance of an allowed action at random, at every step
+    horizon: int
+    gamma: float
+
+    @property
+    def saving(self) -> float:
+        """How many times fewer episodes than the baseline give the same variance."""
+        return float(ratio(self.baseline_bound, self.bound, 1.0))
+
+
+def design_behavior(
+    source: TabularMDP | Dataset,
+    targets: Targets,
+    *,
+    stationary: bool = False,
+    stationary_policy: bool = False,
+    exploration: float | None = None,
+    forbidden: Iterable[Any] | None = None,
+    gamma: float = 1.0,
+    horizon: int | None = None,
+) -> BehaviorDesign:
+    """The logging policy with the least Cramér–Rao bound, from a true model or a pilot log.
+
+    It minimises the per-step bound, or with `stationary` the one for pooled steps. The policy
+    depends on the step unless `stationary_policy`. `exploration` is the chance of an allowed
+    action at random; by default, as much as costs 0.3% of the bound. `forbidden` is a boolean
+    mask (A,), (S, A) or (H, S, A), or a list of actions and of (state, action) pairs.
+    """
+    if exploration is not None:
+        exploration = check_fraction("exploration", exploration)
+    setting = settle(source, targets, gamma, horizon)
+    mdp, count = setting.mdp, len(setting.targets)
+    demand = _mean_demand(setting, stationary)
+    wanted = sum(map(mdp.occupancy, setting.targets), start=np.zeros(1)) / count
+    allowed = _allowed(setting, forbidden, wanted, stationary_policy)
+    whole = Allocation(mdp, demand, ratio(allowed, allowed.sum(axis=-1, keepdims=True)))
+    table = whole.policy_of(wanted, whole.even)
+    search = _search(whole, wanted)
+    steps = len(search.even)
+    slack = _CONCESSION if setting.pilot is None else _CONCESSION + _doubted(demand)
+    found, exploration = _design(search, table[:steps], exploration, slack)
+    table = whole.explore(table, exploration)
+    table[:steps] = found
+    probs = table[0] if stationary_policy else table
+    return BehaviorDesign(
+        TabularPolicy(
+            probs[..., : setting.states.size, :], states=setting.states, actions=setting.actions
+        ),
+        bound=demand.bound(whole.flows(table)),
+        baseline_bound=demand.bound(wanted),
+        expected_return=mdp.value(probs, setting.gamma),
+        baseline_return=sum(mdp.value(each, setting.gamma) for each in setting.targets) / count,
+        exploration=exploration,
+        horizon=mdp.horizon,
+        gamma=setting.gamma,
+    )
+
+
+def _design(
+    search: Allocation, follow: Floats, exploration: float | None, slack: float
+) -> tuple[Floats, float]:
+    """Minimise the cost, then give a little of it up to follow the targets and to explore."""
+    best = search.minimise(follow, exploration or 0.0)
+    own, followed = search.flows(best), search.flows(search.explore(follow, exploration or 0.0))
+
+    def blend(share: float) -> Floats:
+        return search.policy_of((1 - share) * own + share * followed, best)
+
+    def afford(change: Callable[[float], Floats], amount: float, slack: float) -> float:
+        limit = search.cost(change(0.0)) * (1 + slack)
+        while search.cost(change(amount)) > limit:
+            amount /= 2
+        return amount
+
+    # The bound is content to see a pair that has no variance almost never. A real log is not.
+    blended = blend(afford(blend, 1.0, slack))
+    if exploration is not None:
+        return blended, exploration
+    exploration = afford(lambda e: search.explore(blended, e), _MOST_EXPLORATION, _CONCESSION)
+    return search.explore(blended, exploration), exploration
+
+
+def _mean_demand(setting: Setting, stationary: bool) -> Demand:
+    demands = (setting.demand(target, stationary=stationary) for target in setting.targets)
+    mean = next(demands)
+    for count, own in enumerate(demands, start=2):
+        terms = {name: getattr(mean, name) for name in ("start", "spread", "doubt", "weight")}
+        mean = mean._replace(**{k: x + (getattr(own, k) - x) / count for k, x in terms.items()})
+    return mean
+
+
+def _doubted(demand: Demand) -> float:
+    """The share of the on-policy bound that rests on pairs which the pilot barely saw."""
+    return float(ratio(*(ratio(x, demand.weight).sum() for x in (demand.doubt, demand.spread))))
+
+
+def _search(whole: Allocation, wanted: Floats) -> Allocation:
+    """The problem to solve: over the steps that matter, with a cost of about 1, and coverage."""
+    demand = whole.demand
+    alive = wanted.sum(axis=(1, 2))
+    steps = int(np.count_nonzero(alive > _NEGLIGIBLE))
+    pools = int(demand.first_steps.searchsorted(steps))
+    kept = demand._replace(first_steps=demand.first_steps[:pools])
+    visits = kept.visits(wanted[:steps])
+    spread, weight = (terms[:pools] * (visits > 0) for terms in (demand.spread, demand.weight))
+    # Where values differ only by round-off, the spread is noise and must not steer the search.
+    cost = ratio(spread, visits).sum()
+    spread *= ratio(cost > 1e-20 * _scale(whole) ** 2, cost)
+    spread += _COVERAGE * weight / ratio(weight, visits).sum()
+    process = replace(whole.process, horizon=steps)
+    return Allocation(process, kept._replace(spread=spread), whole.even[:steps])
+
+
+def _scale(whole: Allocation) -> float:
+    return whole.process.horizon * max(abs(own.reward).max() for own in whole.process.stretches)
+
+
+def _allowed(
+    setting: Setting, forbidden: Iterable[Any] | None, wanted: Floats, stationary_policy: bool
+) -> Bools:
+    """(H or 1, S, A) Where the logging policy may act."""
+    mdp = setting.mdp
+    allowed = np.ones(wanted.shape, dtype=bool)
+    if forbidden is not None:
+        allowed[:, : setting.states.size] = ~_mask(setting, forbidden)
+    if stationary_policy:
+        allowed = allowed.all(axis=0, keepdims=True)
+    for step, state, action in np.argwhere((wanted > 0) & ~allowed)[:1]:
+        raise InputError(
+            f"a target takes the forbidden action {setting.actions.label(action)} in state "
+            f"{setting.states.label(state)} at step {step}, so no log could evaluate it. "
+            "Take the action out of the target, or allow it"
+        )
+    if not allowed.any(axis=-1).all():
+        even = ratio(allowed, allowed.sum(axis=-1, keepdims=True))
+        try:
+            mdp.check_policy(even[0] if stationary_policy else even)
+        except InputError as error:
+            raise InputError(f"all actions are forbidden in a state: {error}") from None
+    return allowed
+
+
+def _mask(setting: Setting, forbidden: Iterable[Any]) -> Bools:
+    states, actions, horizon = setting.states, setting.actions, setting.mdp.horizon
+    entries = forbidden if isinstance(forbidden, np.ndarray) else list(forbidden)
+    shape = (horizon, states.size, actions.size)
+    given = np.array(entries, dtype=object)
+    if given.size and isinstance(given.flat[0], bool | np.bool_):
+        mask = given.astype(bool)[:horizon] if given.ndim == 3 else given.astype(bool)
+        if mask.shape != shape[-mask.ndim :]:
+            raise InputError(
+                f"a mask of forbidden actions has shape {shape[2:]}, {shape[1:]} or {shape}, "
+                f"not {given.shape}"
+            )
+        return mask
+    mask = np.zeros(shape[1:], dtype=bool)
+    for entry in entries:
+        if not isinstance(entry, tuple | list | np.ndarray):
+            mask[:, actions.index(entry)] = True
+        elif len(entry) == 2:
+            mask[states.index(entry[0]), actions.index(entry[1])] = True
+        else:
+            raise InputError(
+                f"forbidden holds booleans, actions or (state, action) pairs, not {entry!r}"
+            )
+    return mask
