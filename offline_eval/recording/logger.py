@@ -1,18 +1,22 @@
 """The wrapper that logs a Gymnasium environment."""
 
-from math import nan
 from typing import Any, SupportsFloat
 
 import gymnasium as gym
+import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
 from offline_eval.errors import InputError
 from offline_eval.files import PathLike
 from offline_eval.recording.recorder import Behavior, Recorder
 from offline_eval.tabular.gym_model import wrappers
-from offline_eval.tabular.spaces import Range
 
 StepResult = tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]
+# An action's index and probability, and for each (reward, observation) that it has led to, the
+# journal's row and the next state.
+Move = tuple[int, float, dict[Any, tuple[bytes, int]]]
+
+_REMEMBERED = 1 << 16
 
 
 class EpisodeLogger(gym.Wrapper[Any, Any, Any, Any]):
@@ -55,14 +59,13 @@ class EpisodeLogger(gym.Wrapper[Any, Any, Any, Any]):
             notes=notes,
         )
         self._track = self._recorder.tracks[0]
-        self._cleared = self._recorder.probabilities.cleared
-        self._states = states = self._recorder.metadata.states
-        self._actions = actions = self._recorder.metadata.actions
-        self._n_actions = actions.size
-        # An int below these is its own index, which saves a call in the commonest case.
-        self._plain_states, self._plain_actions = (
-            space.size if space == Range(space.size) else 0 for space in (states, actions)
+        self._states, self._actions = (
+            self._recorder.metadata.states,
+            self._recorder.metadata.actions,
         )
+        # Tabular steps repeat, and looking one up costs half as much as checking it again.
+        self._moves: dict[Any, Move] = {}  # by (state, action, action_prob)
+        self._memory_left = _REMEMBERED
         self._autoresetting = [w for w in wrappers(env) if isinstance(w, gym.wrappers.Autoreset)]
 
     @property
@@ -82,18 +85,25 @@ class EpisodeLogger(gym.Wrapper[Any, Any, Any, Any]):
     def step(self, action: Any, action_prob: float | None = None) -> StepResult:
         """Take a step. `action_prob` is the probability with which the agent chose `action`."""
         track = self._track
-        state = track.state
-        if state is None:
-            return self._step_between_episodes(action)
-        plain = type(action) is int and 0 <= action < self._plain_actions
-        chosen = action if plain else self._actions.index(action)
-        prob = nan
-        if action_prob is not None or not self._cleared[state * self._n_actions + chosen]:
-            prob = self._recorder.probabilities.find(track.length, state, chosen, action_prob)
+        try:
+            move = self._moves.get((track.state, action, action_prob))
+        except TypeError:  # Arrays cannot be looked up.
+            move = None
+        if move is None:
+            if track.state is None:
+                return self._step_between_episodes(action)
+            move = self._check_move(track.state, action, action_prob)
         try:
             result = seen, reward, terminated, truncated, _ = self.env.step(action)
-            plain = type(seen) is int and 0 <= seen < self._plain_states
-            track.add(chosen, prob, reward, seen if plain else self._states.index(seen))
+            try:
+                outcome = move[2].get((reward, seen))
+            except TypeError:
+                outcome = None
+            if outcome is None or len(track.rows) == track.room:
+                self._check_outcome(move, reward, seen)
+            else:
+                row, track.state = outcome
+                track.rows += row
             if terminated or truncated:
                 track.end(terminated)
         except BaseException:
@@ -108,6 +118,25 @@ class EpisodeLogger(gym.Wrapper[Any, Any, Any, Any]):
         finally:
             self.env.close()
 
+    def _check_move(self, state: int, action: Any, action_prob: float | None) -> Move:
+        probabilities, chosen = self._recorder.probabilities, self._actions.index(action)
+        move: Move = chosen, probabilities.find(self._track.length, state, chosen, action_prob), {}
+        if probabilities.is_settled(state, chosen):
+            self._remember(self._moves, (state, action, None), move)
+        return move
+
+    def _check_outcome(self, move: Move, reward: Any, seen: Any) -> None:
+        chosen, prob, outcomes = move
+        state = self._states.index(seen)
+        row = self._track.add(chosen, prob, reward, state)
+        if self._moves:
+            self._remember(outcomes, (reward, seen), (row, state))
+
+    def _remember(self, memory: dict[Any, Any], key: tuple[Any, ...], value: Any) -> None:
+        if self._memory_left and _is_immutable(key):
+            self._memory_left -= 1
+            memory[key] = value
+
     def _step_between_episodes(self, action: Any) -> StepResult:
         self._recorder.check_started()
         restarts = any(layer.autoreset for layer in self._autoresetting)
@@ -115,3 +144,9 @@ class EpisodeLogger(gym.Wrapper[Any, Any, Any, Any]):
         if restarts:
             self._track.start(self._states.index(result[0]))
         return result
+
+
+def _is_immutable(value: Any) -> bool:
+    if isinstance(value, tuple):
+        return all(map(_is_immutable, value))
+    return value is None or isinstance(value, int | float | np.generic)

@@ -4,8 +4,6 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import numpy as np
-
 from offline_eval.arrays import as_floats
 from offline_eval.data.metadata import Metadata
 from offline_eval.errors import InputError
@@ -19,15 +17,22 @@ class Probabilities:
 
     def __init__(self, metadata: Metadata, ask: Ask | None) -> None:
         self._states, self._actions = metadata.states, metadata.actions
+        self._n_actions = metadata.actions.size
         self._ask = ask
         self._table = metadata.sources[0].policy
         self._logged: bool | None = None  # The first step settles it.
-        shape = (self._states.size, self._actions.size)
-        # (S·A,) The pairs for which `find`, given no probability, is known to return NaN.
-        self.cleared = bytearray(math.prod(shape))
-        self._always = np.broadcast_to(True, shape)
+        # (S·A,) Whether the table allows each pair at every step.
+        self._allowed: bytes | None = None
         if self._table is not None:
-            self._always = self._table.probs.reshape(-1, *shape).all(axis=0)
+            shape = (-1, self._states.size * self._n_actions)
+            self._allowed = self._table.probs.reshape(shape).all(axis=0).tobytes()
+
+    def is_settled(self, state: int, action: int) -> bool:
+        """Whether `find`, given no probability, would return NaN at whatever step."""
+        allowed = self._allowed
+        return self._logged is False and (
+            allowed is None or allowed[state * self._n_actions + action] > 0
+        )
 
     def find(self, step: int, state: int, action: int, given: Any) -> float:
         """The probability of an action about to be taken. `given` is the agent's own, or None."""
@@ -51,22 +56,19 @@ class Probabilities:
                 f"and at most 1{hint}"
             )
         self._logged = given is not None
-        if self._logged:
-            return min(prob, 1.0)
-        self.cleared[state * self._actions.size + action] = self._always.item(state, action)
-        return math.nan
+        return min(prob, 1.0) if self._logged else math.nan
 
     def _asked(self, ask: Ask, state: int) -> list[float]:
         answer = ask(self._states.element(state))
         if isinstance(answer, Mapping):
             by_index = {self._actions.index(action): prob for action, prob in answer.items()}
-            answer = [by_index.get(action, 0) for action in range(self._actions.size)]
+            answer = [by_index.get(action, 0) for action in range(self._n_actions)]
         row: list[float] = as_floats("action probabilities", answer).ravel().tolist()
-        if len(row) == self._actions.size and min(row) >= 0 and abs(sum(row) - 1) <= SUM_TOLERANCE:
+        if len(row) == self._n_actions and min(row) >= 0 and abs(sum(row) - 1) <= SUM_TOLERANCE:
             return row
         raise InputError(
             f"behavior_policy gave {answer!r} at state {self._states.label(state)}, not "
-            f"{self._actions.size} action probabilities that sum to 1"
+            f"{self._n_actions} action probabilities that sum to 1"
         )
 
 

@@ -81,11 +81,10 @@ class VectorEpisodeLogger(VectorWrapper):
                 f"each of the {self.num_envs} environments needs one action, and at most the "
                 f"probability of that action; there are {len(chosen)} and {len(given)}"
             )
-        find, cleared = recorder.probabilities.find, recorder.probabilities.cleared
-        n_actions = recorder.metadata.actions.size
+        find, is_settled = recorder.probabilities.find, recorder.probabilities.is_settled
         probs = [
             math.nan
-            if track.state is None or (prob is None and cleared[track.state * n_actions + action])
+            if track.state is None or (prob is None and is_settled(track.state, action))
             else find(track.length, track.state, action, prob)
             for track, action, prob in zip(recorder.tracks, chosen, given, strict=True)
         ]
