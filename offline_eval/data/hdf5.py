@@ -28,7 +28,7 @@ MAX_TEXT_BYTES = 1 << 28
 _CHUNK = 1 << 16
 # HDF5 checksums its own structures from the 1.10 layout on, but not text of variable length, nor
 # an attribute above 4 KB. So text has a fixed length, and long text goes into a dataset.
-_LAYOUT = ("v110", "v110")
+LAYOUT = ("v110", "v110")
 _LONGEST_ATTRIBUTE = 3_000
 _STEP_COLUMNS = ("states", "actions", "rewards", "action_probs")
 _EPISODE_COLUMNS = ("lengths", "terminated", "final_states", "sources")
@@ -80,7 +80,7 @@ def build(path: Path, log: Log, *, overwrite: bool) -> None:
     """Write a log, a part at a time, under the caller's lock. It supersedes the journal."""
     with (
         replacing(path, overwrite=overwrite) as stream,
-        h5py.File(stream, "w", libver=_LAYOUT) as file,
+        h5py.File(stream, "w", libver=LAYOUT) as file,
     ):
         _write_metadata(file, log)
         _write_columns(file, log.metadata, log.parts)
@@ -173,7 +173,7 @@ def _write_columns(file: h5py.File, metadata: Metadata, parts: Sequence[Part]) -
         "sources": index_dtype(0, len(metadata.sources) - 1),
     }
     columns = {
-        name: _create(
+        name: create_column(
             file, _place(name), (n_steps if name in _STEP_COLUMNS else n_episodes,), dtypes[name]
         )
         for name in _column_names(metadata)
@@ -187,7 +187,8 @@ def _write_columns(file: h5py.File, metadata: Metadata, parts: Sequence[Part]) -
             filled[name] += len(values)
 
 
-def _create(file: h5py.File, name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
+def create_column(file: h5py.File, name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
+    """A compressed dataset with checksums."""
     return file.create_dataset(
         name,
         shape,
@@ -195,7 +196,7 @@ def _create(file: h5py.File, name: str, shape: tuple[int, ...], dtype: np.dtype[
         chunks=(min(shape[0], _CHUNK),) if len(shape) == 1 else True,
         shuffle=dtype.itemsize > 1,
         compression="gzip",
-        compression_opts=4,
+        compression_opts=2,
         fletcher32=True,
     )
 
@@ -212,17 +213,11 @@ def _reward_dtype(rewards: NDArray[Any]) -> np.dtype[Any]:
 def _write_metadata(file: h5py.File, log: Log) -> None:
     file.attrs.update(format=np.bytes_(header.FORMAT), version=header.VERSION)
     for name, value in {**header.to_fields(log.metadata), "ids": log.ids}.items():
-        text = json.dumps(value).encode()
-        check_count(f"the size of {name} in bytes", len(text), most=MAX_TEXT_BYTES)
-        if len(text) <= _LONGEST_ATTRIBUTE:
-            file.attrs[name] = np.bytes_(text)
-        else:
-            codes = np.frombuffer(text, np.uint8)
-            _create(file, f"text/{name}", codes.shape, codes.dtype)[...] = codes
+        write_field(file, name, value)
     for index, source in enumerate(log.metadata.sources):
         if source.policy is not None:
             probs = source.policy.probs
-            _create(file, f"behavior/{index}", probs.shape, probs.dtype)[...] = probs
+            create_column(file, f"behavior/{index}", probs.shape, probs.dtype)[...] = probs
 
 
 def _read_metadata(file: h5py.File) -> Metadata:
@@ -241,14 +236,26 @@ def _read_metadata(file: h5py.File) -> Metadata:
         seen.add(stored)
         return np.asarray(stored[...])
 
-    return header.from_fields(lambda name: _read_field(file, name), table)
+    return header.from_fields(lambda name: read_field(file, name), table)
 
 
 def _read_ids(file: h5py.File) -> list[str]:
-    return [str(each) for each in _read_field(file, "ids")]
+    return [str(each) for each in read_field(file, "ids")]
 
 
-def _read_field(file: h5py.File, name: str) -> Any:
+def write_field(file: h5py.File, name: str, value: Any) -> None:
+    """Store a JSON value under a checksum: as an attribute, or if it is long, in text/."""
+    text = json.dumps(value).encode()
+    check_count(f"the size of {name} in bytes", len(text), most=MAX_TEXT_BYTES)
+    if len(text) <= _LONGEST_ATTRIBUTE:
+        file.attrs[name] = np.bytes_(text)
+    else:
+        codes = np.frombuffer(text, np.uint8)
+        create_column(file, f"text/{name}", codes.shape, codes.dtype)[...] = codes
+
+
+def read_field(file: h5py.File, name: str) -> Any:
+    """Undo `write_field`."""
     if (text := _attribute(file, name, "S")) is not None:
         return json.loads(text)
     if f"text/{name}" not in file:

@@ -29,6 +29,7 @@ from offline_eval.files import journal_of
 
 STEP = struct.Struct("<iidd")  # state, action, reward, action probability or NaN
 _END = struct.Struct("<iiq4x")  # mark, final state, the episode's position in bytes; then the CRC
+_CRC = struct.Struct("<I")
 _ROW = np.dtype(
     {
         "names": ["state", "action", "reward", "prob", "final_state", "position"],
@@ -40,7 +41,7 @@ _STOPPED, _TERMINATED = -1, -2  # the marks, in the place of a step's state
 _PREFIX = struct.Struct("<20sI32sQQ")  # magic, version, id, the bytes of JSON and of the table
 _MAGIC = b"offline-eval journal"
 _RESIDUE = 0x2144DF1C  # the CRC-32 of any bytes that end with their own CRC-32
-_SPAN_BYTES = (MAX_HORIZON + 1) * STEP.size  # read at a time: room for the longest episode
+_SPAN_ROWS = 1 << 16  # read at a time, or as many as the longest episode may need
 
 
 class Run(NamedTuple):
@@ -110,13 +111,13 @@ def encode_header(run: Run) -> bytes:
     table = b"" if policy is None else policy.probs.astype("<f8").tobytes()
     prefix = _PREFIX.pack(_MAGIC, header.VERSION, run.id.encode(), len(text), len(table))
     content = prefix + text + table
-    return content + zlib.crc32(content, _RESIDUE).to_bytes(4, "little")
+    return content + _CRC.pack(zlib.crc32(content, _RESIDUE))
 
 
 def seal(steps: bytearray, final_state: int, terminated: bool, position: int) -> None:
     """Add the end row to an episode's STEP rows, which go `position` bytes after the header."""
     steps += _END.pack(_TERMINATED if terminated else _STOPPED, final_state, position)
-    steps += zlib.crc32(steps, _RESIDUE).to_bytes(4, "little")
+    steps += _CRC.pack(zlib.crc32(steps, _RESIDUE))
 
 
 def scan(stream: BinaryIO) -> tuple[Run, list[Span]]:
@@ -125,10 +126,11 @@ def scan(stream: BinaryIO) -> tuple[Run, list[Span]]:
     with safe_hdf5.reading(stream.name):
         run = _read_header(stream, size)
         spans: list[Span] = []
+        span_bytes = max(_SPAN_ROWS, (run.metadata.horizon or MAX_HORIZON) + 1) * STEP.size
         origin = start = stream.tell()
         while True:
             stream.seek(start)
-            content = stream.read(min(_SPAN_BYTES, size - start))
+            content = stream.read(min(span_bytes, size - start))
             rows = np.frombuffer(content, _ROW, len(content) // STEP.size)
             ends = np.flatnonzero(rows["state"] < 0)
             if len(ends) == 0:
@@ -141,7 +143,7 @@ def scan(stream: BinaryIO) -> tuple[Run, list[Span]]:
             endings = count_endings(lengths, rows["state"][ends] == _TERMINATED)
             spans.append(Span(start, start + whole, endings))
             start += whole
-        if size - start >= _SPAN_BYTES or not _are_steps(rows, run.metadata):
+        if size - start >= span_bytes or not _are_steps(rows, run.metadata):
             raise _damaged(start, size)
     return run, spans
 
@@ -152,7 +154,7 @@ def _read_header(stream: BinaryIO, size: int) -> Run:
         raise InputError("it is not an offline-eval journal, or its start is damaged")
     _, version, run_id, text_bytes, table_bytes = _PREFIX.unpack(prefix)
     header.check_version(version)
-    rest = stream.read(min(size, text_bytes + table_bytes + 4))
+    rest = stream.read(min(size, text_bytes + table_bytes + _CRC.size))
     if not _is_intact(prefix + rest):
         raise _damaged(0, _PREFIX.size + len(rest))
     fields = json.loads(rest[:text_bytes])

@@ -65,12 +65,13 @@ def dataset(group: h5py.Group, name: str) -> h5py.Dataset:
     found = group.get(name)
     if not isinstance(found, h5py.Dataset) or found.dtype.kind not in "biuf":
         raise InputError(f"it has no numeric column {name!r}")
-    if fault := _fault(found.id):
+    if fault := column_fault(found.id):
         raise InputError(f"the column {found.name!r} {fault}")
     return found
 
 
-def _fault(column: h5d.DatasetID) -> str | None:
+def column_fault(column: h5d.DatasetID) -> str | None:
+    """Why a dataset is not safe to read, or None if it is."""
     options = column.get_create_plist()
     layout = options.get_layout()
     # Before all else, as even asking for the shape of a virtual dataset opens its sources.
@@ -81,7 +82,7 @@ def _fault(column: h5d.DatasetID) -> str | None:
     filters = [options.get_filter(index)[0] for index in range(options.get_nfilters())]
     if len(_FILTERS.intersection(filters)) < len(filters):
         return f"needs the filters {filters}; only gzip, lzf, shuffle and fletcher32 are read, once"
-    shape, item_bytes = column.shape, column.dtype.itemsize
+    shape, item_bytes = column.shape, column.get_type().get_size()
     if shape is None:
         return "has no shape"
     declared = math.prod(shape) * item_bytes

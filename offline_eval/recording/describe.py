@@ -122,7 +122,7 @@ def _inspect_core(env: Any) -> _Task:
         return _Task(type(core).__name__, {}, [], limit)
     if limit is None and isinstance(core, VectorEnv):
         limit = core.spec.kwargs.get("max_episode_steps")
-    return _Task(core.spec.id, _options(core.spec), [], None if limit == -1 else limit)
+    return _Task(core.spec.id, env_options(core.spec), [], None if limit == -1 else limit)
 
 
 def _model_range(core: Any) -> tuple[float, float] | None:
@@ -132,7 +132,7 @@ def _model_range(core: Any) -> tuple[float, float] | None:
         return None
 
 
-def _options(spec: EnvSpec) -> dict[str, Any]:
+def env_options(spec: EnvSpec) -> dict[str, Any]:
     """The options of an environment, less those that only spell out a default."""
     entry = spec.entry_point
     make = load_env_creator(entry) if isinstance(entry, str) else entry
