@@ -84,7 +84,8 @@ class GridworldEnv(TabularEnv):
 
     @cached_property
     def _first_q(self) -> Floats:
-        return np.array(self._model.mdp.optimal_q()[0])
+        q: Floats = self._model.mdp.optimal_q()[0]
+        return q.round(10)  # Ties must not hang on rounding.
 
     def draw(self, state: int) -> str:
         grid = self._grid.copy()

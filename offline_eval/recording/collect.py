@@ -20,7 +20,7 @@ from offline_eval.data.loading import load_dataset
 from offline_eval.data.metadata import Metadata, Source
 from offline_eval.data.parts import PART_STEPS
 from offline_eval.errors import MAX_HORIZON, InputError, check_count, check_horizon
-from offline_eval.files import PathLike, check_writable
+from offline_eval.files import PathLike, WriterLock, check_writable
 from offline_eval.progress import progress_bar
 from offline_eval.recording.describe import describe_env
 from offline_eval.tabular import gym_model
@@ -61,7 +61,9 @@ def collect(
     """
     episodes = check_count("episodes", episodes, most=MAX_EPISODES)
     rng = np.random.default_rng(None if seed is None else check_count("seed", seed, least=0))
-    folder = None if path is None else check_writable(path, overwrite=overwrite).parent
+    if path is not None:
+        folder = check_writable(path, overwrite=overwrite).parent
+        WriterLock(path).close()  # Nor may a logger be writing there.
     with closing(Collector(env, policy, horizon, notes, reward_range)) as collector:
         blocks = _with_progress(collector.blocks(episodes, rng), episodes)
         if path is None:

@@ -10,7 +10,6 @@ import gymnasium as gym
 import numpy as np
 
 from offline_eval.arrays import Bools, Floats, Ints, ratio
-from offline_eval.errors import InputError, check_horizon
 from offline_eval.tabular import gym_model
 from offline_eval.tabular.alignment import align
 from offline_eval.tabular.mdp import TabularMDP
@@ -35,13 +34,7 @@ class ObservedMDP:
             own, horizon = found, gym_model.time_limit(env) if horizon is None else horizon
         else:
             return cls(TabularMDP.from_env(env, horizon))
-        steps = own.mdp.horizon if horizon is None else check_horizon(horizon)
-        if steps > own.mdp.horizon and len(own.mdp.stretches) > 1:
-            raise InputError(
-                f"the model changes over time and is defined for {own.mdp.horizon} steps, not "
-                f"{steps}; an environment takes a longer one as its own `horizon` option"
-            )
-        return replace(own, mdp=replace(own.mdp, horizon=steps))
+        return own if horizon is None else replace(own, mdp=own.mdp.with_horizon(horizon))
 
     @property
     def n_observations(self) -> int:

@@ -2,11 +2,11 @@ import math
 
 import numpy as np
 import pytest
-from offline_eval.envs.model_win import model_win
 
 import offline_eval as oe
 from offline_eval.analysis.study import Scenario, run_study
 from offline_eval.analysis.study_results import Run, Study
+from offline_eval.envs.model_win import model_win
 
 GRAPH = "OfflineEval/Graph-v0"
 

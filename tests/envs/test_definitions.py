@@ -6,12 +6,12 @@ import pytest
 from gymnasium.envs.toy_text.frozen_lake import MAPS
 from hypothesis import given, settings
 from hypothesis import strategies as st
+
+import offline_eval as oe
 from offline_eval.envs.gridworld import gridworld
 from offline_eval.envs.random_mdp import random_mdp
 from offline_eval.envs.river_swim import river_swim
 from offline_eval.envs.time_varying import time_varying
-
-import offline_eval as oe
 
 
 def make(name, **options):

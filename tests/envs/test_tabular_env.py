@@ -4,12 +4,12 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium.utils.env_checker import check_env
+
+import offline_eval as oe
 from offline_eval.envs import MODULES
 from offline_eval.envs.model_win import model_win
 from offline_eval.envs.tabular_env import TabularEnv
 from offline_eval.envs.vector import TabularVectorEnv
-
-import offline_eval as oe
 
 IDS = [f"OfflineEval/{name}-v0" for name in MODULES]
 

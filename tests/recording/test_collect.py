@@ -4,11 +4,11 @@ import tracemalloc
 import gymnasium as gym
 import numpy as np
 import pytest
-from offline_eval.envs.random_mdp import random_mdp
-from offline_eval.envs.time_varying import time_varying
 from scipy import stats
 
 import offline_eval as oe
+from offline_eval.envs.random_mdp import random_mdp
+from offline_eval.envs.time_varying import time_varying
 from offline_eval.recording import collect as collecting
 from offline_eval.recording.collect import collect
 
@@ -128,6 +128,11 @@ def test_the_path_is_checked_before_the_work(tmp_path):
         collect("FrozenLake-v1", UNIFORM(16, 4), 10**9, path)
     assert path.read_text() == "precious"
     assert len(collect("FrozenLake-v1", UNIFORM(16, 4), 5, path, overwrite=True)) == 5
+    with oe.EpisodeLogger(gym.make("FrozenLake-v1"), path, overwrite=True) as logger:
+        logger.reset()
+        logger.step(0)
+        with pytest.raises(FileExistsError, match="another writer"):
+            collect("FrozenLake-v1", UNIFORM(16, 4), 10**9, path, overwrite=True)
 
 
 @pytest.mark.parametrize("make", [gym.make, stepped])
