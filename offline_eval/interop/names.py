@@ -1,7 +1,9 @@
 """The usual names of columns, and finding them however they are spelt."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
+
+from offline_eval.errors import InputError
 
 _STATE = "state s obs observation observations states stateidx stateid stateindex currentstate"
 
@@ -41,7 +43,8 @@ _NAMES = {
     "done": ("done dones isdone",),
     "source": ("source behaviorpolicy behaviourpolicy loggingpolicy logger",),
 }
-ROLES = tuple(_NAMES)
+_REQUIRED = ("state", "action", "reward")
+_SEVERAL = ("episode", "state", "action", "next_state", "source")
 
 
 def plain(name: object) -> str:
@@ -64,9 +67,56 @@ def find_columns(role: str, names: Iterable[str]) -> list[str]:
 
 
 def find_parts(role: str, names: Iterable[str]) -> list[str]:
-    """The columns state_0, state_1… or state_row, state_col… that hold one element between them."""
-    stems = {"state": "state|obs|observation", "action": "action"}
-    stems["next_state"] = f"next[_. ]?(?:{stems['state']})"
-    pattern = re.compile(rf"(?:{stems[role]})(?:[_. ]\w+|[0-9]+|\[[0-9]+\])", re.IGNORECASE)
-    taken = {name for tiers in _NAMES.values() for tier in tiers for name in tier.split()}
-    return [name for name in names if pattern.fullmatch(name) and plain(name) not in taken]
+    """The numbered columns, such as state_0 and state_1, that hold one element between them."""
+    stems = "|".join(stem for stem in _NAMES[role][0].split() if len(stem) > 2)
+    return [name for name in names if re.fullmatch(rf"(?:{stems})[0-9]+", plain(name))]
+
+
+def assign_roles(
+    names: list[str], given: Mapping[str, str | Sequence[str] | None]
+) -> dict[str, list[str]]:
+    """The columns of a log's table for each role: those `given`, or else the usual ones."""
+    if unknown := given.keys() - _NAMES.keys():
+        raise InputError(f"{min(unknown)!r} is not a role; the roles are {', '.join(_NAMES)}")
+    roles = {role: _given_columns(role, wanted, names) for role, wanted in given.items()}
+    free = [name for name in names if not any(name in taken for taken in roles.values())]
+    for role in (role for role in _NAMES if role not in given):
+        found = find_columns(role, free)
+        if len(found) > 1:
+            raise InputError(
+                f"both {found[0]!r} and {found[1]!r} could be the {role}: choose with "
+                f"--column {role}=NAME (columns= in Python)"
+            )
+        if not found and role in ("state", "action"):
+            found = find_parts(role, free)
+        roles[role] = found or (_next_of(roles["state"], free) if role == "next_state" else [])
+    for role in _REQUIRED:
+        if not roles[role]:
+            raise InputError(
+                f"found no column for the {role} among {names[:30]}: name it with "
+                f"--column {role}=NAME (columns= in Python)"
+            )
+    if len(roles["next_state"]) not in (0, len(roles["state"])):
+        raise InputError(
+            f"the state is in {roles['state']}, but the next state in {roles['next_state']}"
+        )
+    return roles
+
+
+def _given_columns(role: str, wanted: str | Sequence[str] | None, names: list[str]) -> list[str]:
+    columns = []
+    for name in map(str, [wanted] if isinstance(wanted, str | int) else wanted or []):
+        found = [x for x in names if x == name] or [x for x in names if plain(x) == plain(name)]
+        if len(found) != 1:
+            raise InputError(f"{len(found)} columns are named {name!r}, among {names[:30]}")
+        columns += found
+    if len(columns) > 1 and role not in _SEVERAL:
+        raise InputError(f"the {role} is one column, not {columns}")
+    return columns
+
+
+def _next_of(columns: list[str], names: list[str]) -> list[str]:
+    """The columns next_x or x_next, if every column x has one."""
+    spellings = [(f"next{plain(column)}", f"{plain(column)}next") for column in columns]
+    found = [[name for name in names if plain(name) in either] for either in spellings]
+    return [each[0] for each in found] if all(found) else []

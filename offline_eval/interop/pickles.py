@@ -83,7 +83,7 @@ _STAND_INS: dict[str, Callable[..., Any]] = {
     "numpy.core.multiarray.scalar": lambda kind, data: _from_buffer(data, kind, ()).item(),
     "numpy.core.numeric._frombuffer": _from_buffer,
     "collections.defaultdict": lambda *_: {},
-    "collections.OrderedDict": lambda: {},
+    "collections.OrderedDict": dict,
     "functools.partial": lambda *_: _Ignored(),
     "_codecs.encode": lambda text, _: text.encode("latin1"),
 }

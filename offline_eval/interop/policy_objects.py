@@ -16,9 +16,9 @@ from offline_eval.interop.saved_table import (
     SavedTable,
     by_action,
     by_state,
+    from_actions,
     from_array,
     kind_named,
-    one_hot,
 )
 from offline_eval.tabular.labels import label_of, spelling_key
 from offline_eval.tabular.policy import TabularPolicy
@@ -183,8 +183,8 @@ def _from_state_keys(
         labels, own, table = by_action(rows, chosen, _numbers(values, 1), 0.0)
     else:
         as_text = any(isinstance(value, (str, *_CONTAINERS)) for value in values)
-        own, table = one_hot(np.array(list(map(label_of, values)) if as_text else values), actions)
-        kind = "probs"
+        chosen = list(map(label_of, values)) if as_text else values
+        return by_state(from_actions(np.array(chosen), actions), labels)
     saved = SavedTable(table, kind, actions=own)
     if kind is None and by_agent and not saved.looks_like_probs():
         saved = replace(saved, kind="q")

@@ -2,9 +2,10 @@
 
 import csv
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,9 +24,9 @@ from offline_eval.interop.saved_table import (
     SavedTable,
     by_action,
     by_state,
+    from_actions,
     from_array,
     kind_named,
-    one_hot,
 )
 from offline_eval.tabular.labels import infer_space, is_inferred, is_whole, label_of
 from offline_eval.tabular.spaces import Labels, Product, Range, Record, Space
@@ -87,7 +88,16 @@ class Rows:
         wrong = ~((steps >= 0) & (steps <= MAX_HORIZON) & (steps == steps.round()))
         if wrong.any():
             raise InputError(f"row {self.numbers[wrong.argmax()]} has the step {steps[wrong][0]:g}")
-        return (steps - (steps.min() == 1)).astype(np.int64)
+        return np.asarray(steps - (steps.min() == 1), dtype=np.int64)
+
+
+class _Layout(NamedTuple):
+    """What the columns hold, by position."""
+
+    step: list[int]
+    state: list[int]
+    action: list[int]
+    values: list[int]
 
 
 def from_rows(
@@ -95,64 +105,69 @@ def from_rows(
 ) -> SavedTable:
     """Read a policy's rows, with or without a header, for a log with these spaces."""
     rows = rows.even()
+    header = [""] * len(rows.cells[0])
     if _has_header(rows, states):
         header, rows = rows.cells[0], rows.body()
+    layout = _named_columns(header, kind, states)
+    if not (layout.state or layout.action):
+        width = _key_width(rows, layout.values, kind, states, actions)
+        layout = layout._replace(state=layout.values[:width], values=layout.values[width:])
+    if not (layout.state or any(header)):
+        return from_array(rows.values(layout.values), kind, states, actions)
+    if not layout.state and (layout.step or (layout.action and layout.values)):
+        raise InputError(f"none of its columns, {header}, names the state")
+    labels = rows.labels(layout.state) if layout.state else []
+    steps = rows.steps(layout.step[0]) if layout.step else None
+    if layout.action and layout.values:
+        if len(layout.values) > 1:
+            raise InputError(f"it has several columns of numbers, in {header}; keep one")
+        places = zip(labels, [0] * len(labels) if steps is None else steps.tolist(), strict=True)
+        entries = rows.values(layout.values)[:, 0]
+        distinct, own, values = by_action([*places], rows.labels(layout.action), entries, -np.inf)
+        table = SavedTable(values, kind or kind_named(header[layout.values[0]]), actions=own)
+        labels = [label for label, _ in distinct]
+        steps = None if steps is None else np.array([step for _, step in distinct])
+    elif layout.action or (len(layout.values) == 1 and kind in (None, "actions")):
+        chosen = rows.column((layout.action or layout.values)[0])
+        table = from_actions(np.array(list(map(label_of, chosen))), actions)
+    elif layout.values:
+        table = _matrix(rows.values(layout.values), [header[i] for i in layout.values], kind)
     else:
-        header = [""] * len(rows.cells[0])
-    columns = list(range(len(header)))
-
-    def take(role: str) -> list[int]:
-        own = [header[index] for index in columns]
-        found = names.find_columns(role, own)[:1]
-        if role == "state":
-            found = [name for name in own if names.plain(name) in _part_names(states)] or found
-            found = found or names.find_parts(role, own)
-        return [columns.pop(columns.index(header.index(name))) for name in found]
-
-    def pick(*kinds: PolicyKind | None) -> list[int]:
-        named = (i for i in columns if kind_named(header[i]) or names.plain(header[i]) == "value")
-        return [index for index in named if kind_named(header[index]) in kinds]
-
-    step, keys = take("time"), take("state")
-    action = pick("actions")[:1] or ([] if not pick("probs", "q", None) else take("action"))
-    value = (pick(kind) if kind else []) or pick("probs", "q", "logits", None)
-    rest = [index for index in columns if index not in action + value]
-    if rest and any(header) and names.is_row_number(header[rest[0]]) and (keys or action):
-        numbering = rest.pop(0)
-        keys = keys or rest or [numbering]
-    if action:
-        keys = keys or rest
-    elif not keys:
-        keys = rest[: _key_width(rows, header, rest, kind, states, actions)]
-    steps = rows.steps(step[0]) if step else None
-    if step and not keys:
-        raise InputError("it has a column of steps, but none of states")
-    labels = rows.labels(keys) if keys else []
-    if action and value and keys and kind != "actions":
-        if len(value) > 1:
-            raise InputError(f"it has both {header[value[0]]!r} and {header[value[1]]!r}; keep one")
-        places = labels if steps is None else list(zip(labels, steps.tolist(), strict=True))
-        entries = rows.values(value)[:, 0]
-        places, own, values = by_action(places, rows.labels(action), entries, -np.inf)
-        table = SavedTable(values, kind or kind_named(header[value[0]]), actions=own)
-        labels = places
-        if steps is not None:
-            labels, steps = [label for label, _ in places], np.array([at for _, at in places])
-    else:
-        rest = action or [index for index in sorted(rest + value) if index not in keys]
-        if not rest:
-            raise InputError("it has no column of numbers or actions")
-        if len(rest) == 1 and (action or kind == "actions" or (keys and kind is None)):
-            chosen = np.array(list(map(label_of, rows.column(rest[0]))))
-            own, values = one_hot(chosen, actions)
-            table = SavedTable(values, "probs", actions=own)
-        elif not keys and not any(header):
-            return from_array(rows.values(rest), kind, states, actions)
-        else:
-            table = _matrix(rows.values(rest), [header[index] for index in rest], kind)
-    if not keys or (step == [] and names.is_row_number(header[keys[0]]) and _counts(labels)):
+        raise InputError("it has no column of numbers or actions")
+    columns = tuple(header[index] for index in layout.state)
+    # pandas numbers rows from 0 and R from 1, whatever the states are called.
+    if not columns or (any(header) and names.is_row_number(columns[0]) and _counts(labels)):
         return table
-    return by_state(table, labels, tuple(header[index] or "state" for index in keys), steps)
+    return by_state(table, labels, tuple(name or "state" for name in columns), steps)
+
+
+def _named_columns(header: list[str], kind: PolicyKind | None, states: Space | None) -> _Layout:
+    """What the header says. Columns that it does not explain are taken for a matrix."""
+    free = list(range(len(header)))
+
+    def take(wanted: Iterable[str]) -> list[int]:
+        taken = [index for index in free if header[index] in wanted]
+        free[:] = [index for index in free if index not in taken]
+        return taken
+
+    step = take(names.find_columns("time", header[:3])[:1])
+    state = take([name for name in header if names.plain(name) in _part_names(states)])
+    state = state or take(names.find_columns("state", header[:3])[:1])
+    state = state or take(names.find_parts("state", header))
+    numbering = take(header[:1]) if any(header) and names.is_row_number(header[0]) else []
+    said = {name: kind_named(name) for name in header}
+    values = [name for name in header if said[name] not in (None, "actions")]
+    values = [name for name in values if said[name] == kind] or values
+    values = values or [name for name in header if names.plain(name) == "value"]
+    action = take([name for name in header if said[name] == "actions"][:1])
+    if not action and (values or len(free) == 1):
+        action = take(names.find_columns("action", header)[:1])
+    if not action:
+        return _Layout(step, state or numbering, [], free)
+    numbers = take(values)
+    if state and not numbers and kind != "actions":
+        numbers = take(header)  # Under a name that says nothing, such as pi.
+    return _Layout(step, state or free or numbering, action, [] if kind == "actions" else numbers)
 
 
 def _fraction(cell: str) -> float | None:
@@ -173,15 +188,19 @@ def _counts(cells: Sequence[str]) -> bool:
 
 def _has_header(rows: Rows, states: Space | None) -> bool:
     first, last = rows.cells[0], rows.cells[-1]
-    if first[0] == "" or any(names.find_columns(role, first) for role in ("state", "time")):
-        return any(first[1:]) and not (len(first[0]) == 1 and not _is_number(last[0]))
-    if kind_named(first[-1]) or (len(first) > 2 and (_counts(first) or _counts(first[1:]))):
-        return _counts(first) or not _is_number(first[0]) or not _is_number(first[-1])
-    if first != ["0", "1"] or not all(map(_is_number, last)):
-        pairs = list(zip(first, last, strict=True))
-        return any(_is_number(end) and not _is_number(top) for top, end in pairs) or any(
-            names.find_columns("action", first[1:])
-        )
+    if any(
+        _is_number(end) and top and not _is_number(top)
+        for top, end in zip(first, last, strict=True)
+    ):
+        return True
+    if not any(map(_is_number, first)):  # Labels of actions, or an undefined state.
+        return any(first) and bool(kind_named(first[-1]) or names.find_columns("state", first[:1]))
+    if first[0] == "" or names.plain(first[0]) == "state":
+        return True
+    if first != ["0", "1"]:
+        return len(first) > 2 and (_counts(first) or (len(first) > 3 and _counts(first[1:])))
+    if last != first and _counts(rows.column(0)):
+        return False
     # What pandas writes above two columns is also a row of probabilities.
     if states is not None and len(rows.cells) == states.size:
         return False
@@ -200,7 +219,6 @@ def _part_names(states: Space | None) -> list[str]:
 
 def _key_width(
     rows: Rows,
-    header: list[str],
     columns: list[int],
     kind: PolicyKind | None,
     states: Space | None,
@@ -210,8 +228,6 @@ def _key_width(
     if len(columns) < 2:
         return 0
     first = rows.column(columns[0])
-    if any(header) and names.is_row_number(header[columns[0]]):
-        return 1
     width = 1 if kind == "actions" else None if is_inferred(actions) else actions and actions.size
     if isinstance(states, Product) and len(columns) - len(states.parts) == width:
         return len(states.parts)

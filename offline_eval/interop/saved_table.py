@@ -10,6 +10,7 @@ import numpy as np
 
 from offline_eval.arrays import Floats, Ints, ratio
 from offline_eval.errors import InputError, check_count
+from offline_eval.interop.delimited import number
 from offline_eval.interop.names import plain
 from offline_eval.interop.pickles import MAX_ENTRIES
 from offline_eval.tabular.alignment import OpenEndedPolicy
@@ -77,8 +78,7 @@ def from_array(
     if kind == "actions":
         if array.ndim == 2 and array.shape[1] == 1:
             array = array[:, 0]
-        own, values = one_hot(array, actions)
-        table = SavedTable(values, "probs", actions=own)
+        table = from_actions(array, actions)
     elif array.dtype.kind not in "biuf":
         raise InputError(f"its table holds text, or rows of unequal length. {KIND_HINT}")
     else:
@@ -94,29 +94,29 @@ def from_array(
     return replace(table, values=table.values.reshape(-1, table.values.shape[-1]), states=own)
 
 
-def one_hot(chosen: Any, actions: Space | None) -> tuple[Space | None, Floats]:
-    """The space and the probabilities (…, A) of an array of actions. −1 or NaN is no action."""
+def from_actions(chosen: Any, actions: Space | None) -> SavedTable:
+    """The probabilities (…, A) of an array of actions. −1 or NaN is no action."""
     numeric = chosen.dtype.kind in "biuf"
     if numeric and actions is not None and not isinstance(actions, Range | Labels):
         flat = TabularPolicy.from_actions(chosen.ravel(), actions.size).probs
-        return actions, flat.reshape(*chosen.shape, -1)
+        return SavedTable(flat.reshape(*chosen.shape, -1), "probs", actions=actions)
     distinct, codes = np.unique(chosen.astype(np.float64 if numeric else str), return_inverse=True)
     labels = [str(label).removesuffix(".0") for label in distinct.tolist()]
     blank = {"nan", ""} | (set() if _has_minus_one(actions) else {"-1"})
     taken = [label for label in labels if label not in blank]
     if not taken:
         raise InputError("it names no action")
-    if numeric and not all(map(is_whole, taken)) and not isinstance(actions, Labels):
-        odd = next(label for label in taken if not is_whole(label))
-        raise InputError(f"it should hold one action for each state, but {odd} is no action")
+    odd = [label for label in taken if not is_whole(label) and number(label) is not None]
+    if odd and not isinstance(actions, Labels):
+        raise InputError(f"it should hold one action for each state, but {odd[0]} is no action")
     space, index = infer_space(taken, ("action",))
-    if isinstance(space, Range) and actions == Range(max(space.n, getattr(actions, "n", 0))):
+    if isinstance(space, Range) and actions and actions == Range(max(space.n, actions.size)):
         space = actions
     check_count("the size of the table", chosen.size * space.size, most=MAX_ENTRIES)
     position = np.full(len(labels), -1)
     position[[label not in blank for label in labels]] = index
     hot = position[codes].reshape(*chosen.shape, 1) == np.arange(space.size)
-    return space, hot.astype(np.float64)
+    return SavedTable(hot.astype(np.float64), "probs", actions=space)
 
 
 def by_state(

@@ -74,7 +74,7 @@ def common_space(spaces: Sequence[Space], *, must_overlap: bool) -> Space | None
         fits = (_holds(declared[0], space) for space in spaces if is_inferred(space))
         return declared[0] if len(set(declared)) == 1 and all(fits) else None
     common = spaces[0]
-    for space in spaces[1:]:
+    for space in dict.fromkeys(spaces[1:]):
         if isinstance(common, Range) and isinstance(space, Range):
             start = min(common.start, space.start)
             stop = max(common.start + common.n, space.start + space.n)
@@ -89,7 +89,7 @@ def common_space(spaces: Sequence[Space], *, must_overlap: bool) -> Space | None
 
 def _new_labels(own: Space, space: Space) -> list[str]:
     spelt = spelt_for(own, space)
-    return [spelt[index] for index in np.flatnonzero(locate(own, space) < 0)]
+    return [spelt[index] for index in np.flatnonzero(locate(own, space) < 0).tolist()]
 
 
 def _extended(space: Space, new: list[str]) -> Space:

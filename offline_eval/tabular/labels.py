@@ -96,7 +96,7 @@ def match(wanted: Sequence[str], known: Sequence[str]) -> Ints:
     missing = np.flatnonzero(found < 0)
     if len(missing):
         keys = list(map(spelling_key, known))
-        loose = _find([spelling_key(wanted[index]) for index in missing], keys)
+        loose = _find([spelling_key(wanted[index]) for index in missing.tolist()], keys)
         alone = np.bincount(_find(keys, keys), minlength=len(keys)) == 1
         found[missing] = np.where((loose >= 0) & alone[loose], loose, -1)
         # "a" and "A" are two elements on their own side, so they cannot share a place.

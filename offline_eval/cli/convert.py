@@ -1,0 +1,149 @@
+"""The commands that move logs in and out: import, export and merge."""
+
+import re
+from collections.abc import Sequence
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from offline_eval.cli.options import Overwrite
+from offline_eval.data.dataset import Dataset
+from offline_eval.data.loading import load_dataset
+from offline_eval.errors import InputError, check_count
+from offline_eval.files import check_writable
+from offline_eval.interop.datasets import export_dataset, import_dataset
+from offline_eval.tabular.labels import label_of
+from offline_eval.tabular.spaces import Labels, Range, Space
+
+
+class Ends(StrEnum):
+    terminated = "terminated"
+    cut = "cut"
+
+
+class Format(StrEnum):
+    csv = "csv"
+    tsv = "tsv"
+    parquet = "parquet"
+    minari = "minari"
+
+
+Out = Annotated[Path, typer.Option("--out", help="The log to write.")]
+_SPACE_HELP = "A count (16), a range (1..750) or labels in order (low,mid,high)."
+
+
+def import_(
+    source: Annotated[
+        Path, typer.Argument(help="A CSV, Parquet, D4RL or d3rlpy file, or a Minari folder.")
+    ],
+    out: Out,
+    column: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="ROLE=NAME[,NAME]",
+            help="The column for a role: episode, time, state, action, reward, next_state, prob, "
+            "log_prob, terminated, truncated, done or source. Repeat it for several roles.",
+        ),
+    ] = None,
+    state_space: Annotated[str | None, typer.Option(help=_SPACE_HELP)] = None,
+    action_space: Annotated[str | None, typer.Option(help=_SPACE_HELP)] = None,
+    horizon: Annotated[int | None, typer.Option(help="The time limit of the task.")] = None,
+    reward_range: Annotated[
+        tuple[float, float] | None,
+        typer.Option(metavar="LOW HIGH", help="The least and the most that one step can pay."),
+    ] = None,
+    ends: Annotated[
+        Ends | None, typer.Option(help="How every episode ended, where no column says.")
+    ] = None,
+    padding: Annotated[bool, typer.Option(help="Whether the action −1 marks padding.")] = True,
+    uneven: Annotated[
+        bool, typer.Option("--uneven", help="Time only orders the rows, and may have gaps.")
+    ] = False,
+    overwrite: Overwrite = False,
+) -> None:
+    """Turn a table or another tool's dataset into a log."""
+    _check_target(out, source, overwrite)
+    data = import_dataset(
+        source,
+        columns=_parse_columns(column or []),
+        state_space=_parse_space(state_space),
+        action_space=_parse_space(action_space),
+        horizon=horizon,
+        reward_range=reward_range,
+        ends=ends.value if ends else None,
+        padding=padding,
+        uneven=uneven,
+    )
+    data.save(out, overwrite=overwrite)
+    _report(data, out)
+
+
+def export(
+    dataset: Annotated[Path, typer.Argument(help="The log to export.")],
+    out: Annotated[
+        Path, typer.Option("--out", help="A .csv, .tsv or .parquet file, or a folder for Minari.")
+    ],
+    format: Annotated[
+        Format | None, typer.Option(help="The format, where the name does not show it.")
+    ] = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Write a log as a table or as a Minari dataset."""
+    if not out.is_dir() and out.parent.is_dir():
+        _check_target(out, dataset, overwrite)
+    data = load_dataset(dataset)
+    export_dataset(data, out, format=format.value if format else None, overwrite=overwrite)
+    _report(data, out)
+
+
+def merge(
+    datasets: Annotated[list[Path], typer.Argument(help="Logs of one environment.")],
+    out: Out,
+    overwrite: Overwrite = False,
+) -> None:
+    """Join logs into one file, in which each episode keeps its source."""
+    check_writable(out, overwrite=overwrite)
+    if len({path.resolve() for path in datasets}) < len(datasets):
+        raise InputError("a log is named twice, which would count its episodes twice")
+    data = load_dataset(datasets)
+    data.save(out, overwrite=overwrite)
+    _report(data, out)
+
+
+def _check_target(out: Path, source: Path, overwrite: bool) -> None:
+    if out.resolve() == source.resolve():
+        raise InputError(f"--out {out} would replace the file that is being read")
+    check_writable(out, overwrite=overwrite)
+
+
+def _parse_columns(pairs: Sequence[str]) -> dict[str, list[str]]:
+    columns: dict[str, list[str]] = {}
+    for pair in pairs:
+        role, equals, names = pair.partition("=")
+        if not equals:
+            raise InputError(f"--column takes ROLE=NAME, not {pair!r}")
+        own = columns.setdefault(role.strip().lower().replace("-", "_"), [])
+        own += filter(None, map(str.strip, names.split(",")))
+    return columns
+
+
+def _parse_space(text: str | None) -> Space | None:
+    if text is None:
+        return None
+    if span := re.fullmatch(r"(-?[0-9]+)\.\.(-?[0-9]+)", text):
+        first, last = map(int, span.groups())
+        return Range(check_count(f"the size of {text}", last - first + 1), first)
+    if text.isdecimal():
+        return Range(check_count("the size of a space", int(text)))
+    return Labels(tuple(map(label_of, text.split(","))))
+
+
+def _report(data: Dataset, out: Path) -> None:
+    terminated = int(data.endings[:, 1].sum())
+    print(
+        f"Wrote {out}: {data.n_episodes:,} episodes ({terminated:,} terminated), "
+        f"{data.n_steps:,} steps\n"
+        f"states:  {data.metadata.states}\nactions: {data.metadata.actions}"
+    )
