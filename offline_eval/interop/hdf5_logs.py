@@ -33,7 +33,7 @@ def read_each(file: h5py.File, pattern: str, n_episodes: int) -> tuple[Array, In
         for episode in range(n_episodes):
             name = pattern.format(episode)
             column = h5d.open(file.id, name.encode())
-            if fault := safe_hdf5._fault(column):
+            if fault := safe_hdf5.column_fault(column):
                 raise InputError(f"the column {name!r} {fault}")
             array = np.empty(column.shape, column.dtype)
             room -= array.nbytes

@@ -14,7 +14,7 @@ from offline_eval.data.metadata import Metadata
 from offline_eval.errors import InputError, check_count
 from offline_eval.interop.coding import MAX_PARTS
 from offline_eval.interop.declared import Declared
-from offline_eval.recording.describe import _options
+from offline_eval.recording.describe import env_options
 from offline_eval.tabular.spaces import Grid, Product, Range, Record, Space, as_space
 
 
@@ -85,7 +85,7 @@ def read_spec(text: str | None) -> Declared:
     spec = json.loads(text)
     name, options = str(spec["id"]), dict(spec.get("kwargs") or {})
     if name in gym.registry:
-        options = _options(dataclasses.replace(gym.registry[name], kwargs=options))
+        options = env_options(dataclasses.replace(gym.registry[name], kwargs=options))
     wrappers = [
         {"name": wrapper["name"], "options": wrapper["kwargs"] or {}}
         for wrapper in spec.get("additional_wrappers", ())
