@@ -35,6 +35,13 @@ def ratio(numerator: ArrayLike, denominator: ArrayLike, otherwise: float = 0.0) 
     return out
 
 
+def scaled(size: ArrayLike, factor: ArrayLike) -> Floats:
+    """Multiply, where a factor of 0 wins over an infinite size."""
+    product = np.zeros(np.broadcast_shapes(np.shape(size), np.shape(factor)))
+    np.multiply(size, factor, out=product, where=np.not_equal(factor, 0))
+    return product
+
+
 def runs(keys: Ints) -> tuple[Ints, Ints]:
     """For sorted keys, return where each run of equal keys starts and the run of each entry."""
     is_first = np.ones(len(keys), dtype=bool)

@@ -19,6 +19,7 @@ from offline_eval.data.episodes import Episode, Episodes, concatenate
 from offline_eval.data.execution import run_tasks
 from offline_eval.data.metadata import Metadata, Source, combine
 from offline_eval.data.parts import PART_STEPS, Part, SelectedPart, ShiftedPart, with_table_probs
+from offline_eval.data.relabelling import share_spaces
 from offline_eval.errors import InputError, check_fraction
 from offline_eval.files import PathLike
 from offline_eval.progress import progress_bar
@@ -30,6 +31,10 @@ if TYPE_CHECKING:
     from distributed import Client
 
 Result = TypeVar("Result")
+Survey = tuple[list[Counts], Episodes]
+
+# The checks that need whole episodes look at about this many steps, however long the log.
+SAMPLE_STEPS = 1 << 16
 
 
 class Dataset:
@@ -107,12 +112,19 @@ class Dataset:
             return logs[0]
         if not logs:
             raise InputError("there is no log to merge")
+        logs = [cls(*log) for log in share_spaces([(log.metadata, log.parts) for log in logs])]
         parts: list[Part] = []
         earlier = 0
         for log in logs:
             parts += (ShiftedPart(part, earlier) for part in log.parts)
             earlier += len(log.metadata.sources)
-        return cls(combine([log.metadata for log in logs]), parts)
+        merged = cls(combine([log.metadata for log in logs]), parts)
+        if merged.longest > (merged.horizon or merged.longest):
+            raise InputError(
+                f"one log has a time limit of {merged.horizon} steps, and another has an episode "
+                f"of {merged.longest}"
+            )
+        return merged
 
     @property
     def n_episodes(self) -> int:
@@ -176,15 +188,22 @@ class Dataset:
         if not 0 < wanted < self.n_episodes:
             raise InputError(f"{fraction} of {self.n_episodes} episodes leaves one side empty")
         rng = np.random.default_rng(seed)
+        sizes = np.diff(self._firsts)
         quotas = np.diff(np.round(np.array(self._firsts) * wanted / self.n_episodes))
-        sides: tuple[list[Part], list[Part]] = ([], [])
-        for part, quota in zip(self.parts, quotas, strict=True):
-            episodes = part.read(with_probs=False)
-            first = rng.permutation(episodes.n_episodes) < quota
-            for side, chosen in zip(sides, map(np.flatnonzero, (first, ~first)), strict=True):
-                if len(chosen):
-                    side.append(SelectedPart(part, chosen, episodes.take(chosen).endings))
-        return Dataset(self.metadata, sides[0]), Dataset(self.metadata, sides[1])
+        dealt = [rng.permutation(n) < quota for n, quota in zip(sizes, quotas, strict=True)]
+        first, rest = ([np.flatnonzero(own == side) for own in dealt] for side in (True, False))
+        return self._select(first), self._select(rest)
+
+    def resample(self, rng: np.random.Generator) -> Dataset:
+        """As many episodes, drawn with replacement."""
+        sizes = np.diff(self._firsts)
+        quotas = rng.multinomial(self.n_episodes, sizes / self.n_episodes)
+        return self._select([np.sort(x) for x in map(rng.integers, 0 * sizes, sizes, quotas)])
+
+    def _select(self, chosen: Sequence[Ints]) -> Dataset:
+        """The episodes at these positions of each part."""
+        pairs = zip(self.parts, chosen, strict=True)
+        return Dataset(self.metadata, [SelectedPart.of(*pair) for pair in pairs if len(pair[1])])
 
     def blocks(self, with_probs: bool = True) -> Iterator[Episodes]:
         """Read the parts one after another."""
@@ -217,27 +236,35 @@ class Dataset:
 
     def counts(self) -> Counts:
         """Visits and reward moments for each observed (t, s, a, s')."""
-        return self.fold_counts(1)[0]
+        return self.cached("counts", lambda: self._survey(1)[0][0])
 
     def fold_counts(self, folds: int) -> list[Counts]:
         """The counts of each fold. Episode i is in fold i mod `folds`."""
-        work = partial(count, n_states=self.n_states, n_actions=self.n_actions, folds=folds)
-        return self.cached(("counts", folds), lambda: self.reduce(work, _merge_folds))
+        return self._survey(folds)[0]
 
-    def sample(self, steps: int) -> Episodes:
-        """Episodes spread evenly over the log, of about this many steps; all, if it has fewer."""
+    def excerpt(self) -> Episodes:
+        """A bounded sample without action probabilities, which comes free with the counts."""
+        return self.cached("excerpt", lambda: self._survey(1)[1])
+
+    def sample(self, steps: int = SAMPLE_STEPS) -> Episodes:
+        """Random episodes of about this many steps, from the log's start, middle and end."""
 
         def draw() -> Episodes:
             picked = np.unique(np.linspace(0, len(self.parts) - 1, 3).round().astype(int))
-            blocks = [self.parts[index].read() for index in picked]
-            share = min(1.0, steps / sum(block.n_steps for block in blocks))
-            rng = np.random.default_rng(0)
-            for index, block in enumerate(blocks if share < 1 else ()):
-                size = max(1, round(share * block.n_episodes))
-                blocks[index] = block.take(np.sort(rng.choice(block.n_episodes, size, False)))
-            return with_table_probs(concatenate(blocks), self.metadata.sources)
+            blocks = [replace(self.parts[i].read(), first=self._firsts[i]) for i in picked]
+            share = steps / sum(block.n_steps for block in blocks)
+            drawn = concatenate([block.thinned(share) for block in blocks])
+            return with_table_probs(drawn, self.metadata.sources)
 
         return self.cached(("sample", steps), draw)
+
+    def _survey(self, folds: int) -> Survey:
+        """One pass that counts by fold, and leaves the overall counts and the excerpt too."""
+        shape = self.n_states, self.n_actions, folds
+        work = partial(_survey_part, shape, SAMPLE_STEPS / self.n_steps)
+        by_fold, excerpt = self.cached(("survey", folds), lambda: self.reduce(work, _merge_surveys))
+        self.cached("counts", lambda: merge_counts(by_fold))
+        return by_fold, self.cached("excerpt", lambda: excerpt)
 
     def cached(self, key: Hashable, compute: Callable[[], Result]) -> Result:
         """Compute something from this log once."""
@@ -269,5 +296,10 @@ def _work_on(
     return work(_read(sources, with_probs, *task))
 
 
-def _merge_folds(parts: list[list[Counts]]) -> list[Counts]:
-    return [merge_counts(fold) for fold in zip(*parts, strict=True)]
+def _survey_part(shape: tuple[int, int, int], share: float, episodes: Episodes) -> Survey:
+    return count(episodes, *shape), episodes.thinned(share)
+
+
+def _merge_surveys(parts: list[Survey]) -> Survey:
+    counts, excerpts = zip(*parts, strict=True)
+    return [merge_counts(fold) for fold in zip(*counts, strict=True)], concatenate(excerpts)

@@ -87,6 +87,14 @@ class Episodes:
         """The episodes at these positions, which may repeat."""
         return self._select(chosen, ranges(self.offsets[chosen], self.lengths[chosen]), 0)
 
+    def thinned(self, share: float) -> Episodes:
+        """About this share of the episodes, drawn repeatably. A log's first block keeps one."""
+        if share >= 1:
+            return self
+        rng = np.random.default_rng(self.first)
+        size = max(int(share * self.n_episodes + rng.random()), self.first == 0)
+        return self.take(np.sort(rng.choice(self.n_episodes, int(size), replace=False)))
+
     def clipped(self, horizon: int) -> Episodes:
         """The first `horizon` steps of each episode."""
         over = self.lengths > horizon

@@ -8,7 +8,7 @@ from typing import Protocol
 import numpy as np
 
 from offline_eval.arrays import Ints
-from offline_eval.data.episodes import Episodes, probs_or_nan
+from offline_eval.data.episodes import Episodes, count_endings, probs_or_nan
 from offline_eval.data.metadata import Source
 
 # Small enough to hold a few in memory, large enough that a task's overhead does not show.
@@ -49,6 +49,12 @@ class SelectedPart:
     part: Part
     chosen: Ints
     endings: Ints
+
+    @classmethod
+    def of(cls, part: Part, chosen: Ints) -> SelectedPart:
+        episodes = part.read(with_probs=False)
+        endings = count_endings(episodes.lengths[chosen], episodes.terminated[chosen])
+        return cls(part, chosen, endings)
 
     def read(self, with_probs: bool = True) -> Episodes:
         return self.part.read(with_probs).take(self.chosen)

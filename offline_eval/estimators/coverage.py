@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from offline_eval.arrays import Bools, Floats, ratio, sum_by
+from offline_eval.arrays import Bools, Floats, ratio, scaled, sum_by
 from offline_eval.data.dataset import Dataset
 from offline_eval.estimators.limits import stops_before
 from offline_eval.estimators.model import CountedModel
@@ -19,10 +19,12 @@ from offline_eval.tabular import recursions
 Mask = Callable[[int], Bools]
 """For a stretch, a set of (state, action) pairs over the model's states: (S + 1, A)."""
 
-# The checks that need whole episodes look at about this many steps, however long the log.
-SAMPLE_STEPS = 1 << 17
+# The value is not identified once this share of episodes does what the logger never does.
+UNIDENTIFIED_SHARE = 0.02
 # An action is evidently never taken once this many uses of it would have been expected.
 _EXPECTED_USES = 8
+# A pair that this share of episodes meets is not one of many small guesses that average out.
+_DECISIVE_SHARE = 0.25
 
 
 class Meetings(NamedTuple):
@@ -31,13 +33,13 @@ class Meetings(NamedTuple):
     by_step: Floats  # (H, K) the share of episodes
     by_pair: Floats  # (S + 1, A, K) the same
     earned: Floats  # (K,) the discounted reward until then
+    concentration: Floats  # (K,) Σ share², over the pairs of each stretch
+    decisive: Floats  # (K,) the share that falls on a few heavy pairs
 
     def bounds(self, least: Floats, most: Floats) -> Floats:
         """(2, K) The values if the steps from a meeting at t on earn `least[t]`, and `most[t]`."""
         onward = np.array([least, most])[:, :-1, None]
-        gained = np.zeros((2, *self.by_step.shape))
-        np.multiply(self.by_step, onward, out=gained, where=self.by_step > 0)
-        return np.asarray(self.earned + gained.sum(axis=1))
+        return np.asarray(self.earned + scaled(onward, self.by_step).sum(axis=1))
 
 
 def meet(problem: Problem, model: CountedModel, mask: Mask) -> Meetings:
@@ -74,17 +76,23 @@ def meet(problem: Problem, model: CountedModel, mask: Mask) -> Meetings:
 
     choices = recursions.policy_choices(model, policies, if_going_on)
     visits = recursions.forward(model, choices, lambda step: stopping(run_of(step))[2])
-    by_step, earned = np.zeros((model.horizon, width)), np.zeros(width)
+    by_step = np.zeros((model.horizon, width))
     by_pair = np.zeros((model.n_states, model.n_actions, width))
-    for run, own in groupby(_checked(problem, visits), lambda visit: run_of(visit.step)):
-        stop_by_pair, stop_by_state, _ = stopping(run)
-        arrived = np.zeros_like(stop_by_state)
-        for step, dynamics, occupancy, flow in own:
-            arrived += occupancy
-            by_step[step] = np.einsum("sk,sk->k", occupancy, stop_by_state)
-            earned += problem.gamma**step * (dynamics.mean_reward @ flow)
-        by_pair += arrived[:-1, None] * stop_by_pair
-    return Meetings(by_step, by_pair, earned)
+    earned, concentration, decisive = np.zeros((3, width))
+    for _, stretch in groupby(_checked(problem, visits), lambda v: model.stretch_at(v.step)):
+        met = np.zeros_like(by_pair)
+        for run, own in groupby(stretch, lambda visit: run_of(visit.step)):
+            stop_by_pair, stop_by_state, _ = stopping(run)
+            arrived = np.zeros_like(stop_by_state)
+            for step, dynamics, occupancy, flow in own:
+                arrived += occupancy
+                by_step[step] = np.einsum("sk,sk->k", occupancy, stop_by_state)
+                earned += problem.gamma**step * (dynamics.mean_reward @ flow)
+            met += arrived[:-1, None] * stop_by_pair
+        by_pair += met
+        concentration += np.einsum("sak,sak->k", met, met)
+        decisive += met.sum(axis=(0, 1), where=met >= _DECISIVE_SHARE)
+    return Meetings(by_step, by_pair, earned, concentration, decisive)
 
 
 def _checked(problem: Problem, visits: Iterator[recursions.Visit]) -> Iterator[recursions.Visit]:
@@ -103,7 +111,7 @@ def unseen_pairs(model: CountedModel) -> Mask:
 
 def never_taken(data: Dataset, model: CountedModel) -> Mask:
     """The unseen pairs that more logging would not bring: the logger evidently avoids them."""
-    overall = sum(map(model.visit_table, range(len(model.stretches))), start=np.zeros(1))
+    overall = model.overall_visits
     shares = ratio(overall, overall.sum(axis=1, keepdims=True))
     avoided = (overall == 0) & (_long_overdue(overall) | _all_accounted_for(data))[:, None]
     counts = data.counts().before(model.horizon)
@@ -113,16 +121,17 @@ def never_taken(data: Dataset, model: CountedModel) -> Mask:
 
     def mask(stretch: int) -> Bools:
         visits = model.visit_table(stretch)
+        unseen: Bools = visits == 0
         steps = slice(*(*model.first_steps, model.horizon)[stretch : stretch + 2])
         if steps.start >= data.longest and stops_before(data, model.horizon):
-            return visits == 0
+            return unseen
         # Taken at other steps, where the dynamics differ, and far too often to be missing here.
         evident = avoided | (visits.sum(axis=1, keepdims=True) * shares >= 2 * _EXPECTED_USES)
         if all(tables):
             most = [t.probs[steps].max(0, initial=0) if t.horizon else t.probs for t in tables if t]
             likeliest = np.max(most, axis=0)
             evident[:-1] |= (likeliest < 1e-9) & likeliest.any(axis=1, keepdims=True)
-        return np.asarray(evident & (visits == 0))
+        return np.asarray(evident & unseen)
 
     return mask
 
@@ -138,7 +147,7 @@ def _long_overdue(visits: Floats) -> Bools:
 def _all_accounted_for(data: Dataset) -> Bools:
     """(S + 1,) States where the logged probabilities of the actions seen add up to 1."""
     accounted = np.zeros(data.n_states + 1, dtype=bool)
-    if data.has_action_probs and (sample := data.sample(SAMPLE_STEPS)).action_probs is not None:
+    if data.has_action_probs and (sample := data.sample()).action_probs is not None:
         pair = sample.states.astype(np.int64) * data.n_actions + sample.actions
         visits = np.bincount(pair)[pair]
         mean = sum_by(pair, sample.action_probs, 0)[pair] / visits
@@ -146,3 +155,15 @@ def _all_accounted_for(data: Dataset) -> Bools:
         total = sum_by(sample.states, mean / visits, len(accounted))
         accounted = (abs(total - 1) < 1e-6) & (wobble < 1e-6)
     return accounted
+
+
+def unidentified(model: CountedModel, never: Meetings) -> Bools:
+    """(K,) Whether enough episodes take actions that the logger never takes to void the value.
+
+    A logger's probabilities are often rounded to 0 where they are merely too small to have
+    shown. So slivers of the target, under 1% each, at states where only the stated probabilities
+    say "never", are imputed like thin data until together they reach 10%.
+    """
+    clear = _long_overdue(model.overall_visits)[:, None, None] | (never.by_pair >= 0.01)
+    clear_share = never.by_pair.sum(axis=(0, 1), where=clear)
+    return np.asarray((clear_share >= UNIDENTIFIED_SHARE) | (never.by_step.sum(axis=0) >= 0.1))

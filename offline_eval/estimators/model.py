@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from offline_eval.arrays import Floats, ratio, runs, sum_by
+from offline_eval.arrays import Floats, Ints, ratio, runs, sum_by
 from offline_eval.data.counts import Counts, Tally, join_tallies
 from offline_eval.data.dataset import Dataset
 from offline_eval.estimators.limits import flags_limit_as_termination, stops_before
@@ -64,6 +64,13 @@ class CountedModel(Process):
 
         return tuple(map(shares, self.stretches, self.visits))
 
+    @cached_property
+    def overall_visits(self) -> Floats:
+        """(S + 1, A) The visits to each pair, at any step."""
+        pairs = np.concatenate([dynamics.pairs for dynamics in self.stretches])
+        visits = sum_by(pairs, np.concatenate(self.visits), (self.n_states + 1) * self.n_actions)
+        return visits.reshape(-1, self.n_actions)[:-1]
+
     def visit_table(self, stretch: int) -> Floats:
         """(S + 1, A) The visits to each pair in a stretch."""
         table = np.zeros((self.n_states + 1, self.n_actions))
@@ -113,7 +120,7 @@ def fit_model(
             first_steps = (0,) if pooling == "all" else tuple(range(min(data.longest + 1, horizon)))
         source = data.counts() if counts is None else counts
         borrow = pooling == "auto" and unseen == "impute"
-        hidden = _hidden_step(data, horizon)
+        hidden = hidden_step(data, horizon)
         return _count_model(source.before(horizon), first_steps, horizon, hidden, unseen, borrow)
 
     return data.cached(("model", horizon, pooling, unseen), fit) if counts is None else fit()
@@ -123,18 +130,30 @@ def partition_of(data: Dataset, horizon: int) -> Partition:
     """The stretches that the data allow, and the test behind them."""
 
     def choose() -> Partition:
-        pooled = fit_model(data, horizon, "all")
-        # Some measure of how good each state is: the logger's values, a bounded way ahead.
-        ahead = replace(pooled, horizon=min(max(horizon // 2, 1), 25))
-        shares = pooled.logged_shares[0][:, None]
-        worth = recursions.state_values(ahead, lambda _: shares, 1.0)[0, :, 0]
         counts = data.counts().before(horizon)
-        return choose_stretches(counts, np.delete(worth, -2), _hidden_step(data, horizon))
+        return choose_stretches(counts, logger_worth(data, horizon), hidden_step(data, horizon))
 
     return data.cached(("partition", horizon), choose)
 
 
-def _hidden_step(data: Dataset, horizon: int) -> int | None:
+def share_stretches(data: Dataset, other: Dataset, horizon: int) -> None:
+    """Make another log use the stretches that were chosen on this one."""
+    other.cached(("partition", horizon), lambda: partition_of(data, horizon))
+
+
+def logger_worth(data: Dataset, horizon: int) -> Floats:
+    """(S + 1,) How good each state is, then the end: the logger's reward some steps ahead."""
+
+    def look_ahead() -> Floats:
+        pooled = fit_model(data, horizon, "all")
+        ahead = replace(pooled, horizon=min(max(horizon // 2, 1), 25))
+        shares = pooled.logged_shares[0][:, None]
+        return np.delete(recursions.state_values(ahead, lambda _: shares, 1.0)[0, :, 0], -2)
+
+    return data.cached(("worth", horizon), look_ahead)
+
+
+def hidden_step(data: Dataset, horizon: int) -> int | None:
     """The step whose outcomes a time limit, flagged as termination, has hidden."""
     return data.longest - 1 if flags_limit_as_termination(data, horizon) else None
 
@@ -143,15 +162,15 @@ def _count_model(
     counts: Counts,
     first_steps: tuple[int, ...],
     horizon: int,
-    hidden_step: int | None,
+    hidden: int | None,
     unseen: Unseen,
     borrow: bool,
 ) -> CountedModel:
     # Successors gain one more value here, S + 2: even whether the episode went on is unknown.
     radix = counts.n_states + 3
     keys = counts.pair * radix + counts.successor
-    if hidden_step is not None:
-        keys[counts.entries(hidden_step, hidden_step + 1)] += 2
+    if hidden is not None:
+        keys[counts.entries(hidden, hidden + 1)] += 2
     entries = counts.tally._replace(keys=keys)
 
     def pool(first: int, stop: int) -> Tally:
@@ -160,11 +179,10 @@ def _count_model(
 
     whole = pool(0, horizon)
     borrow = borrow and 1 < len(first_steps) <= _MAX_BORROWED_OUTCOMES / len(whole.keys)
-    borrow = borrow and len(first_steps) < counts.n_steps
     stretches = []
     for first, stop in zip(first_steps, (*first_steps[1:], horizon), strict=True):
         own = whole if len(first_steps) == 1 else pool(first, stop)
-        stand_ins = [_borrowed(own, whole, radix)] if borrow else []
+        stand_ins = [_borrowed(own, whole, radix, counts.reward_span)] if borrow else []
         if unseen == "impute":
             typical = own if len(own.keys) else whole
             spare = (counts.n_states + 1) * counts.n_actions
@@ -175,14 +193,14 @@ def _count_model(
     return CountedModel(start, dynamics, first_steps, horizon, visits, support, unseen == "impute")
 
 
-def _borrowed(own: Tally, whole: Tally, radix: int) -> Tally:
+def _borrowed(own: Tally, whole: Tally, radix: int, span: tuple[float, float]) -> Tally:
     """The whole log's outcomes for the pairs that a stretch lacks, at its level of reward."""
     pair, own_pair = whole.keys // radix, own.keys // radix
     firsts, cell = runs(pair)
     usual = sum_by(cell, whole.visits * whole.mean, 0) / sum_by(cell, whole.visits, 0)
     excess = own.visits @ (own.mean - usual[pair[firsts].searchsorted(own_pair)])
     lacking = whole.select(~np.isin(pair, own_pair))
-    return lacking._replace(mean=lacking.mean + ratio(excess, own.visits.sum()))
+    return lacking._replace(mean=(lacking.mean + ratio(excess, own.visits.sum())).clip(*span))
 
 
 def _count_stretch(own: Tally, stand_ins: list[Tally], n_states: int, n_actions: int) -> Stretch:
@@ -205,7 +223,8 @@ def _count_stretch(own: Tally, stand_ins: list[Tally], n_states: int, n_actions:
 
     visits = total(tally.visits)
     prob, reward = tally.visits / visits[cell], tally.mean
-    variance, shown, kept = tally.scatter / tally.visits, visits, slice(None)
+    variance, shown = tally.scatter / tally.visits, visits
+    kept: Ints | slice = slice(None)
     if (successor > n_states).any():
         ended, moved, unknown = (
             total(tally.visits * kind)

@@ -17,11 +17,12 @@ import numpy as np
 
 from offline_eval.arrays import Floats, Ints, group_keys, ratio, runs, sum_by
 from offline_eval.data.counts import Counts
+from offline_eval.estimators.significance import chi_square_tail, outcome_features, tempered
 
 # False-alarm rates. A needless first split costs a stationary log accuracy; once the dynamics
 # are known to change, a missed split costs more than a needless one.
 FIRST_SPLIT = 0.01
-LATER_SPLIT = 0.3
+LATER_SPLIT = 0.2
 EVERY_STEP = 0.001
 
 _MAX_ENTRIES = 200_000
@@ -78,20 +79,6 @@ def choose_stretches(counts: Counts, worth: Floats, hidden_step: int | None) -> 
     if p_every < EVERY_STEP or len(edges) - 1 > max(n_steps / 2, 3):
         return Partition(tuple(range(n_steps)), p_value)
     return Partition(tuple(edges[:-1]), p_value)
-
-
-def outcome_features(worth: Floats) -> Floats:
-    """(3, S + 1) The features of each successor: its worth, and two arbitrary functions."""
-    return np.vstack([worth, np.random.default_rng(0).random((2, len(worth)))])
-
-
-def chi_square_tail(statistic: float, degrees: float) -> float:
-    """P(χ² > statistic), by the cube-root approximation of Wilson and Hilferty."""
-    if degrees <= 0 or statistic <= 0:
-        return 1.0
-    variance = 2 / (9 * degrees)
-    z = ((statistic / degrees) ** (1 / 3) - 1 + variance) / math.sqrt(variance)
-    return math.erfc(z / math.sqrt(2)) / 2
 
 
 def _moments(counts: Counts, worth: Floats, hidden_step: int | None) -> Moments:
@@ -155,8 +142,9 @@ def _best_splits(moments: Moments, scores: Scores, edges: list[int]) -> list[tup
     before = seen[at] - (seen - moments.visits)[scores.firsts][scores.group[at]]
     variance = before * (1 - before / scores.size[at])
     excess = abs(np.cumsum(scores.total, axis=1).take(at, axis=1))  # Each group sums to 0.
-    reach = np.maximum.reduceat(scores.squares / moments.visits, scores.firsts, axis=1)
-    gain = _tempered(excess, variance, np.sqrt(np.maximum(reach, 1))[:, scores.group[at]])
+    largest = np.maximum.reduceat(scores.squares / moments.visits, scores.firsts, axis=1)
+    reach = np.sqrt(np.maximum(largest, 1))
+    gain = tempered(excess, variance, reach[:, scores.group[at]])
 
     def by_step(values: Floats) -> Floats:
         size = edges[-1] + 1
@@ -165,32 +153,40 @@ def _best_splits(moments: Moments, scores: Scores, edges: list[int]) -> list[tup
 
     gains, degrees = by_step(gain), by_step(scores.varies.take(at, axis=1))
     fit = by_step(excess**2 / variance) - degrees
-    # Tempered gains have a variance of up to 3, not χ²'s 2.
     with np.errstate(divide="ignore", invalid="ignore"):
         strength = np.nan_to_num((np.cbrt(gains / degrees) - 1) * np.sqrt(degrees), posinf=0)
+    trends, trend_degrees = _trend_gains(moments, scores, edges, reach)
     splits = []
-    for first, stop in pairwise(edges):
+    for stretch, (first, stop) in enumerate(pairwise(edges)):
         if stop - first < 2:
             continue
         inside = slice(first + 1, stop)
-        best = first + 1 + strength[:, inside].argmax(axis=1)
-        p = min(
-            chi_square_tail(gains[j, step] / 1.25, degrees[j, step] / 1.25)
-            for j, step in enumerate(best)
-        )
-        tries = len(best) * min(stop - first - 1, 3 * math.log2(stop - first))
-        splits.append((first + 1 + int(fit[:, inside].sum(axis=0).argmax()), min(1.0, p * tries)))
+        best = np.arange(len(gains)), first + 1 + strength[:, inside].argmax(axis=1)
+        # Neighbouring steps, and the features, overlap too much to count as separate tries.
+        p_jump = min(map(chi_square_tail, gains[best], degrees[best])) * math.log2(stop - first)
+        p_slide = min(map(chi_square_tail, trends[:, stretch], trend_degrees[:, stretch]))
+        step = first + 1 + int(fit[:, inside].sum(axis=0).argmax())
+        splits.append((step, min(1.0, len(gains) * min(2 * p_jump, 1.5 * p_slide))))
     return splits
 
 
-def _tempered(excess: Floats, variance: Floats, reach: Floats) -> Floats:
-    """excess² / variance, but no more than Bennett's bound allows where rare outcomes drive it."""
-    gain = excess**2 / variance
-    large = gain > 6
-    scale = (variance / reach**2)[large]
-    u = excess[large] / reach[large] / scale
-    gain[large] = np.maximum(6, 2 * scale * ((1 + u) * np.log1p(u) - u))
-    return gain
+def _trend_gains(
+    moments: Moments, scores: Scores, edges: list[int], reach: Floats
+) -> tuple[Floats, Floats]:
+    """(J, stretches) each: the χ² of a straight line through each group, and its degrees."""
+
+    def per_group(values: Floats) -> Floats:
+        return np.asarray(np.add.reduceat(values, scores.firsts, axis=-1))
+
+    lag = moments.step - per_group(moments.visits * moments.step)[scores.group] / scores.size
+    variance = per_group(moments.visits * lag**2)
+    spans = variance > 1e-9
+    farthest = np.maximum.reduceat(abs(lag), scores.firsts)
+    excess = abs(per_group(scores.total * lag))
+    gain = tempered(excess[:, spans], variance[spans], (reach * farthest)[:, spans])
+    firsts = scores.firsts[spans]
+    stretch = np.searchsorted(edges, moments.step[firsts], side="right") - 1
+    return _sums(stretch, gain, len(edges)), _sums(stretch, scores.varies[:, firsts], len(edges))
 
 
 def _changes_every_step(moments: Moments, scores: Scores) -> float:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from offline_eval.arrays import Floats
+from offline_eval.arrays import Floats, scaled
 from offline_eval.data.checks import within_range
 from offline_eval.data.dataset import Dataset
 from offline_eval.errors import InputError, check_fraction, check_reward_range
@@ -89,13 +89,9 @@ class Problem:
         now = np.append(self.gamma ** np.arange(self.horizon, dtype=np.float64), 0.0)
         onward = np.cumsum(now[::-1])[::-1]
 
-        def extreme(reward: float, grows: bool) -> Floats:
-            weights = onward if grows or not may_end else now
-            earned = np.zeros(len(now))
-            np.multiply(weights, reward, out=earned, where=weights > 0)
-            return earned
-
-        return extreme(low, low < 0), extreme(high, high > 0)
+        lasting = onward if not may_end else now
+        least = scaled(low, onward if low < 0 else lasting)
+        return least, scaled(high, onward if high > 0 else lasting)
 
     def result(self, estimator: str, *, notes: Sequence[str] = (), **fields: Any) -> Estimate:
         """An Estimate that states this problem's horizon, discount and confidence."""

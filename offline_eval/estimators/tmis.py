@@ -8,19 +8,24 @@ from typing import NamedTuple, get_args
 
 import numpy as np
 
-from offline_eval.arrays import Floats
+from offline_eval.arrays import Floats, ratio
 from offline_eval.errors import InputError
 from offline_eval.estimators.base import Estimator
-from offline_eval.estimators.coverage import Meetings, meet, never_taken, unseen_pairs
-from offline_eval.estimators.estimate import Estimate, Gap
+from offline_eval.estimators.coverage import (
+    UNIDENTIFIED_SHARE,
+    Meetings,
+    meet,
+    never_taken,
+    unidentified,
+    unseen_pairs,
+)
+from offline_eval.estimators.estimate import Estimate, Gap, normal_quantile
 from offline_eval.estimators.limits import stops_before
 from offline_eval.estimators.model import CountedModel, Pooling, Unseen, fit_model
 from offline_eval.estimators.problem import Problem
 from offline_eval.estimators.uncertainty import Margins, Sampling, margins, sampling_error
 from offline_eval.tabular import recursions
 
-# The value is not identified once this share of episodes does what the logger never does.
-UNIDENTIFIED_SHARE = 0.02
 # Policies are swept together, as many as fit this many floats of working memory.
 _SWEEP_FLOATS = 1 << 24
 
@@ -30,9 +35,9 @@ class Sweep(NamedTuple):
 
     problem: Problem
     model: CountedModel
-    values: Floats  # (H + 1, S + 2, K)
     sampling: Sampling
     margins: Margins
+    unseen: Meetings
     estimates: list[Estimate]
 
 
@@ -68,7 +73,7 @@ class TMIS(Estimator):
         sampling = sampling_error(problem, model, choices, values)
         spread = margins(problem, model, values, sampling, unseen)
         estimates = _describe(self.name, problem, model, sampling, spread, unseen)
-        return Sweep(problem, model, values, sampling, spread, estimates)
+        return Sweep(problem, model, sampling, spread, unseen, estimates)
 
 
 def batches(problem: Problem) -> list[Problem]:
@@ -90,28 +95,30 @@ def _describe(
     onward = problem.return_range()
     worst = unseen.bounds(*onward)
     shares = unseen.by_step.sum(axis=0).clip(0, 1)
-    never = None
+    never, void = unseen, np.zeros(len(shares), dtype=bool)
     if model.imputes and shares.max() >= UNIDENTIFIED_SHARE:
         never = meet(problem, model, never_taken(problem.data, model))
+        void = unidentified(model, never)
     below, above = spread.around(sampling.variance, problem.confidence)
+    effective_size = np.minimum(ratio(1 - shares, sampling.leverage), problem.data.n_episodes)
     estimates = []
     for k, value in enumerate(sampling.value.tolist()):
         stderr, low, high = math.sqrt(sampling.variance[k]), value - below[k], value + above[k]
         notes = _notes(problem, model, shares[k], math.isinf(high - low))
         gaps = _gaps(problem, unseen.by_pair[..., k], never_taken=False)
-        if never and (share := never.by_step[:, k].sum()) >= UNIDENTIFIED_SHARE:
-            noise = spread.quantile(problem.confidence) * stderr
+        if void[k]:
+            noise = normal_quantile(problem.confidence) * stderr
             low, high = never.bounds(*onward)[:, k] + (-noise, noise)
             gaps = _gaps(problem, never.by_pair[..., k], never_taken=True)
             value = stderr = math.nan
-            notes = [_not_identified(problem, share, gaps)]
+            notes = [_not_identified(problem, never.by_step[:, k].sum(), gaps)]
         estimates.append(
             problem.result(
                 name,
                 value=value,
                 stderr=stderr,
                 interval=problem.feasible(low, high, value),
-                effective_sample_size=float(sampling.effective_size[k] * (1 - shares[k])),
+                effective_sample_size=float(effective_size[k]),
                 pooling=model.pooling,
                 stretches=model.first_steps,
                 unseen_share=float(shares[k]),

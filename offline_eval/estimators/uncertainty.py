@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from offline_eval.arrays import Floats, ratio, sum_by
+from offline_eval.arrays import Floats, ratio, scaled, sum_by
 from offline_eval.estimators.coverage import Meetings
+from offline_eval.estimators.drift import Drift
 from offline_eval.estimators.estimate import normal_quantile, student_quantile
-from offline_eval.estimators.model import CountedModel
+from offline_eval.estimators.model import CountedModel, partition_of
 from offline_eval.estimators.problem import Problem
 from offline_eval.tabular import recursions
 from offline_eval.tabular.recursions import Choices
 
-# A single unseen pair that this share of episodes meets is no longer one of many small guesses.
-_DECISIVE_SHARE = 0.1
+# The weight, in visits, of the other cells' variance in each cell's own.
+_PRIOR_VISITS = 3
+# Below this p-value of stationarity, pooled steps are not taken to be alike.
+_HINT_OF_DRIFT = 0.25
 
 
 class Sampling(NamedTuple):
@@ -24,23 +26,23 @@ class Sampling(NamedTuple):
 
     value: Floats  # (K,)
     influence: Floats  # (R, K) independent sources of error: the covariance is influenceᵀ influence
+    reliance: Floats  # (cells, K) the same, were every outcome equally noisy
     variance: Floats  # (K,)
+    degrees: Floats  # (K,) of freedom of the variance: few where rare outcomes make it up
     exposure: Floats  # (K,) the discounted number of steps in a target's episode
     leverage: Floats  # (K,) how much of one such step a logged transition stands for, on average
-    effective_size: Floats  # (K,)
+    noise: Floats  # (K,) the standard deviation of r + γ V(s') in a typical cell
+    drift: Drift
 
 
-@dataclass(frozen=True, eq=False)
-class Margins:
+class Margins(NamedTuple):
     """What an interval adds to the sampling error of K values. Arrays are (2, K): below, above."""
 
     surprise: Floats  # the effect of one outcome of a kind that the log has not shown
     guesswork: Floats  # a variance, from the imputed pairs
-    bias: Floats  # added in full
-    n_episodes: int
-
-    def quantile(self, confidence: float) -> float:
-        return student_quantile(confidence, self.n_episodes - 1)
+    bias: Floats  # from the imputed pairs, added in full
+    drift: Floats  # (K,) a variance, from dynamics that may slide within a stretch
+    degrees: Floats  # (K,)
 
     def around(self, variance: Floats, confidence: float) -> Floats:
         """(2, K) How far the interval reaches below and above the value.
@@ -49,7 +51,9 @@ class Margins:
         "rule of three"), which is what keeps a rare reward from giving a zero-width interval.
         """
         missed = normal_quantile(confidence) ** 2 * self.surprise
-        noise = self.quantile(confidence) * np.sqrt(variance + self.guesswork)
+        noise = student_quantile(confidence, self.degrees) * np.sqrt(
+            variance + self.guesswork + self.drift
+        )
         return np.asarray(np.hypot(noise, missed) + self.bias)
 
 
@@ -59,58 +63,79 @@ def sampling_error(
     """Propagate the sampling error of every cell, and of the start, to the values.
 
     A cell seen N times shows only N − 1 degrees of freedom, and none at all when seen once. Each
-    is given one more, with the variance that the other cells show.
+    is given a few more, with the variance that the other cells show.
     """
-    n = problem.data.n_episodes
+    n, width = problem.data.n_episodes, values.shape[2]
     rows = [recursions.start_residual(model, values) / np.sqrt(max(n - 1, 1))]
-    unit_weights = []
-    shown, freedom, exposure, load = np.zeros((4, values.shape[2]))
-    visits = recursions.forward(model, choices)
+    priors, reliance = [], []
+    shown, freedom, exposure, load, quartic = np.zeros((5, width))
+    drift = Drift(problem.data.counts(), problem.gamma, width)
+    visits = drift.watch(recursions.forward(model, choices))
     pools = recursions.sensitivities(visits, values, problem.gamma, model.stretch_at)
-    for (_, dynamics, weight, residual), support in zip(pools, model.support, strict=True):
-        own = [residual * np.sqrt(dynamics.prob / support[dynamics.cell])[:, None]]
+    for pool, support in zip(pools, model.support, strict=True):
+        _, dynamics, weight, residual = pool
+        drift.add(pool)
+        per_degree = 1 / (support - 1 + _PRIOR_VISITS)
+        rows.append(residual * np.sqrt(dynamics.prob * per_degree[dynamics.cell])[:, None])
+        quartic += (1 / (dynamics.prob * support[dynamics.cell])) @ np.square(rows[-1] ** 2)
         if dynamics.noise.any():
-            own.append(weight * np.sqrt(dynamics.noise / support)[:, None])
-        rows += own
-        unit_weights.append(weight / support[:, None])
-        shown += sum(_column_squares(part) for part in own)
-        freedom += (support - 1) @ unit_weights[-1] ** 2
-        load += support @ unit_weights[-1] ** 2
+            rows.append(weight * np.sqrt(dynamics.noise * per_degree)[:, None])
+        priors.append(weight * np.sqrt(_PRIOR_VISITS * per_degree / support)[:, None])
+        shown += (1 / support) @ pool.spread
+        freedom += ((support - 1) / support**2) @ weight**2
+        reliance.append(weight / np.sqrt(support)[:, None])
+        load += (1 / support) @ weight**2
         exposure += weight.sum(axis=0)
-    rows.append(np.concatenate(unit_weights) * np.sqrt(ratio(shown, freedom)))
-    influence = np.concatenate(rows)
-    leverage = ratio(load, exposure, 1.0)
+    noise = np.sqrt(ratio(shown, freedom))
+    influence = np.concatenate([*rows, np.concatenate(priors) * noise])
+    variance = np.einsum("rk,rk->k", influence, influence)
     return Sampling(
         value=model.start @ values[0, :-1],
         influence=influence,
-        variance=_column_squares(influence),
+        reliance=np.concatenate(reliance),
+        variance=variance,
+        degrees=np.minimum(np.maximum(ratio(2 * variance**2, quartic, n), 3), n - 1),
         exposure=exposure,
-        leverage=leverage,
-        effective_size=np.minimum(ratio(1, leverage), n),
+        leverage=ratio(load, exposure, 1.0),
+        noise=noise,
+        drift=drift,
     )
 
 
 def margins(
     problem: Problem, model: CountedModel, values: Floats, sampling: Sampling, unseen: Meetings
 ) -> Margins:
-    """Allow for outcomes that have not turned up, and for the actions that were imputed."""
+    """Allow for outcomes that have not turned up, for imputed actions, and for pooled drift."""
     shock = _shock(problem, model, values, sampling)
     share = unseen.by_step.sum(axis=0)
     meetings = np.minimum(-np.log(np.maximum(1 - share, 1e-9)), sampling.exposure)
     # A target usually differs from the logger by being better, or worse, at most of its steps.
     logged_return, logged_steps = _logger_totals(problem)
     edge = abs(sampling.value - logged_return) / logged_steps
-    decisive = np.where(unseen.by_pair >= _DECISIVE_SHARE, unseen.by_pair, 0).sum(axis=(0, 1))
     possible = problem.return_range(problem.plausible_rewards, may_end=problem.may_end)
     worst = abs(unseen.bounds(*possible) - sampling.value)
-    bias = 2 * meetings * edge + _scaled(worst, ratio(decisive, share) if model.imputes else 1.0)
-    concentration = np.einsum("sak,sak->k", unseen.by_pair, unseen.by_pair)
+    at_worst = ratio(unseen.decisive, share) if model.imputes else 1.0
     return Margins(
-        surprise=_scaled(shock, sampling.leverage),
-        guesswork=_scaled(shock**2 / 4, concentration),
-        bias=bias,
-        n_episodes=problem.data.n_episodes,
+        # What lies within two standard deviations is already in the sampling error.
+        surprise=scaled(np.maximum(shock - 2 * sampling.noise, 0), sampling.leverage),
+        guesswork=scaled(shock**2 / 4, unseen.concentration),
+        bias=2 * meetings * edge + scaled(worst, at_worst),
+        drift=_drift_allowance(problem, sampling),
+        degrees=sampling.degrees,
     )
+
+
+def _drift_allowance(problem: Problem, sampling: Sampling) -> Floats:
+    """(K,) A variance for drift within stretches, as large as the log gives reason to fear."""
+    seen, hidden = sampling.drift.effect**2, sampling.drift.variance
+    if not hidden.any():
+        return hidden
+    partition = partition_of(problem.data, problem.horizon)
+    feared = np.maximum(seen, hidden)
+    if len(partition.first_steps) > 1:
+        return feared
+    hinted = np.minimum(feared, sampling.variance) * (partition.p_value < _HINT_OF_DRIFT)
+    return np.maximum(hinted, seen - 9 * hidden)
 
 
 def _shock(problem: Problem, model: CountedModel, values: Floats, sampling: Sampling) -> Floats:
@@ -118,9 +143,11 @@ def _shock(problem: Problem, model: CountedModel, values: Floats, sampling: Samp
     low, high = problem.plausible_rewards
     usual = ratio(sampling.value, sampling.exposure).clip(low, high)
     reward = np.array([usual - low, high - usual])
-    middle = model.horizon // 2
-    states = model.at(middle).acting
-    worth = values[middle, states] if len(states) else values[middle]
+    early = min(model.horizon // 4, problem.data.longest - 1)
+    states = model.at(early).acting
+    worth = values[early, states[states < model.n_states]]
+    if problem.may_end:
+        worth = np.vstack([worth, np.zeros(values.shape[2])])
     centre = worth.mean(axis=0)
     onward = np.array([centre - worth.min(axis=0), worth.max(axis=0) - centre])
     return np.asarray(np.maximum(reward, onward))
@@ -135,14 +162,3 @@ def _logger_totals(problem: Problem) -> tuple[float, float]:
     alive = np.cumprod(np.append(1, problem.gamma * (1 - ended / visits)[:-1]))
     mean_reward = sum_by(counts.step, tally.visits * tally.mean, size) / visits
     return float(alive @ mean_reward), float(alive.sum())
-
-
-def _scaled(size: Floats, factor: Floats | float) -> Floats:
-    """size · factor, where a factor of 0 wins over an infinite size."""
-    product = np.zeros_like(size)
-    np.multiply(size, factor, out=product, where=np.greater(factor, 0))
-    return product
-
-
-def _column_squares(matrix: Floats) -> Floats:
-    return np.asarray(np.einsum("rk,rk->k", matrix, matrix))

@@ -71,6 +71,11 @@ def check_wrappers(env: gym.Env[Any, Any]) -> None:
 def read_table(env: gym.Env[Any, Any]) -> tuple[Floats, Dynamics]:
     """The start distribution and dynamics of an unwrapped toy-text environment."""
     table = getattr(env, "P", None)
+    if table is None and hasattr(env, "mdp"):
+        raise InputError(
+            f"{env_name(env)} hides part of its state, so no MDP over its observations is its "
+            "model; env.unwrapped.value(policy) gives exact values"
+        )
     if table is None:
         raise InputError(f"{env_name(env)} has no transition table P over its observations")
     if getattr(env, "fickle_passenger", False):

@@ -113,12 +113,16 @@ class TabularMDP(Process):
             )
         if isinstance(table, tuple):
             return cls.from_dynamics(*table, steps)
-        if steps > table.horizon and len(table.stretches) > 1:
+        return table.with_horizon(steps)
+
+    def with_horizon(self, horizon: int) -> TabularMDP:
+        """The same model over another number of steps: fewer, or any if it is stationary."""
+        if check_horizon(horizon) > self.horizon and len(self.stretches) > 1:
             raise InputError(
-                f"{gym_model.env_name(env)} changes over time and is defined for "
-                f"{table.horizon} steps, not {steps}"
+                f"the model changes over time and is defined for {self.horizon} steps, "
+                f"not {horizon}"
             )
-        return replace(table, horizon=steps)
+        return replace(self, horizon=int(horizon))
 
     @property
     def reward_range(self) -> tuple[float, float] | None:
