@@ -9,7 +9,7 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import h5py
 import numpy as np
@@ -78,10 +78,7 @@ def write(path: PathLike, metadata: Metadata, parts: Sequence[Part], *, overwrit
 
 def build(path: Path, log: Log, *, overwrite: bool) -> None:
     """Write a log, a part at a time, under the caller's lock. It supersedes the journal."""
-    with (
-        replacing(path, overwrite=overwrite) as stream,
-        h5py.File(stream, "w", libver=LAYOUT) as file,
-    ):
+    with replacing(path, overwrite=overwrite) as stream, create_file(stream) as file:
         _write_metadata(file, log)
         _write_columns(file, log.metadata, log.parts)
     journal_of(path).unlink(missing_ok=True)
@@ -185,6 +182,12 @@ def _write_columns(file: h5py.File, metadata: Metadata, parts: Sequence[Part]) -
             values = probs_or_nan(block) if name == "action_probs" else getattr(block, name)
             column[filled[name] : filled[name] + len(values)] = values.astype(column.dtype)
             filled[name] += len(values)
+
+
+def create_file(stream: IO[bytes]) -> h5py.File:
+    """A new file whose structures have checksums, and for which a full disk is a plain OSError."""
+    # With a chunk cache, the write would fail as a dataset is closed, and HDF5 would crash.
+    return h5py.File(stream, "w", libver=LAYOUT, rdcc_nbytes=0)
 
 
 def create_column(file: h5py.File, name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:

@@ -90,7 +90,7 @@ def _inspect(env: Any) -> tuple[_Task, tuple[float, float] | None]:
         {"name": type(wrapper).__name__, "options": _plain(getattr(wrapper, "_saved_kwargs", {}))}
         for wrapper in altering
     ]
-    if any(type(wrapper).step not in _PASS_REWARDS_ON for wrapper in altering):
+    if any(getattr(type(w), "step", None) not in _PASS_REWARDS_ON for w in altering):
         rewards = None
     return dataclasses.replace(task, wrappers=task.wrappers + described), rewards
 

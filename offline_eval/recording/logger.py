@@ -22,7 +22,7 @@ _REMEMBERED = 1 << 16
 class EpisodeLogger(gym.Wrapper[Any, Any, Any, Any]):
     """Log every episode to the HDF5 file `path`, changing nothing that the agent sees.
 
-    `behavior_policy` is optional. It is a table of action probabilities, copied now, or for an
+    `behavior_policy` is optional. It is a fixed table of action probabilities or, for an
     agent that learns, a function from an observation to its probabilities, asked at each step.
     The agent may instead pass `action_prob` to every `step`.
 

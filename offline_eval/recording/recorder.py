@@ -5,10 +5,12 @@ import multiprocessing.util
 import signal
 import sys
 import threading
+import warnings
 from contextlib import ExitStack
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 from gymnasium.vector import VectorEnv
 
 from offline_eval.files import PathLike
@@ -48,7 +50,7 @@ class Recorder:
         self.started = False
         # Unlike atexit, this also runs at the end of a worker process, and never in a forked copy.
         self.close = multiprocessing.util.Finalize(
-            self, _close, (writer, self.tracks), exitpriority=0
+            self, _close, (writer, self.tracks, table, _fingerprint(table)), exitpriority=0
         )
         _exit_cleanly_when_terminated()
 
@@ -64,11 +66,22 @@ class Recorder:
             track.end()
 
 
-def _close(writer: LogWriter, tracks: list[Track]) -> None:
+def _close(writer: LogWriter, tracks: list[Track], table: object, fingerprint: int | None) -> None:
+    unchanged = _fingerprint(table) == fingerprint
     with ExitStack() as stack:
-        stack.callback(writer.close)
+        stack.callback(writer.close, keep_table=unchanged)
         for track in reversed(tracks):
             stack.callback(track.end)
+    if not unchanged:
+        warnings.warn(
+            f"the behavior_policy array changed during logging, so {writer.path} is saved without "
+            "it. For an agent that learns, pass a function, such as lambda state: table[state]",
+            stacklevel=2,
+        )
+
+
+def _fingerprint(table: object) -> int | None:
+    return hash(table.tobytes()) if isinstance(table, np.ndarray) else None
 
 
 def _exit_cleanly_when_terminated() -> None:

@@ -70,13 +70,13 @@ class LogWriter:
                 "make one in each process, each with its own file"
             )
 
-    def close(self) -> None:
+    def close(self, *, keep_table: bool) -> None:
         """Build the file from the journal, if there is one, and give up the lock."""
         self._depth = None
         try:
             if self._journal:
                 self._journal.close()
-                self._finish()
+                self._finish(keep_table)
         finally:
             self._lock.close()
 
@@ -116,12 +116,18 @@ class LogWriter:
         self._journal = io.FileIO(journal_of(self.path), "a")
         return len(episode)
 
-    def _finish(self) -> None:
+    def _finish(self, keep_table: bool = True) -> None:
+        if not journal_of(self.path).exists():
+            raise FileNotFoundError(
+                f"{journal_of(self.path)} was removed, and its episodes with it"
+            )
+        log = read_log(self.path)
+        if not keep_table:
+            *earlier, own = log.metadata.sources
+            sources = (*earlier, replace(own, policy=None))
+            log = log._replace(metadata=replace(log.metadata, sources=sources))
         try:
-            journal_of(self.path).stat()  # Were it gone, an older file could pass for this log.
-            hdf5.build(self.path, read_log(self.path), overwrite=True)
-        except FileNotFoundError:
-            raise
+            hdf5.build(self.path, log, overwrite=True)
         except OSError as error:
             self._fail(error, "finish")
 

@@ -1,0 +1,106 @@
+"""`offline-eval info`: what a log holds."""
+
+import json
+import math
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+
+from offline_eval.cli.options import Json
+from offline_eval.data.dataset import Dataset
+from offline_eval.data.episodes import Episodes
+from offline_eval.data.header import to_fields
+from offline_eval.data.loading import load_dataset
+from offline_eval.data.metadata import Source
+from offline_eval.files import journal_of
+
+_SOURCES_SHOWN = 10
+
+
+def info(
+    files: Annotated[list[Path], typer.Argument(metavar="FILE...", help="The logs.")],
+    as_json: Json = False,
+) -> None:
+    """Show what each log holds. Every step is read, so this also finds damage."""
+    logs = [load_dataset(path) for path in files]
+    summaries = [_summarise(path, data) for path, data in zip(files, logs, strict=True)]
+    if as_json:
+        print(json.dumps({"logs": summaries}, indent=2, allow_nan=False))
+    else:
+        print("\n\n".join(map(_as_text, summaries, logs)))
+
+
+def _summarise(path: Path, data: Dataset) -> dict[str, Any]:
+    sources = data.metadata.sources
+
+    def work(block: Episodes) -> Any:
+        with np.errstate(over="ignore", invalid="ignore"):
+            earned = block.rewards.sum(dtype=np.float64)
+        return np.append(np.bincount(block.sources, minlength=len(sources)), earned)
+
+    *episodes, earned = data.reduce(work, sum, with_probs=True).tolist()
+    terminated = int(data.endings[:, 1].sum())
+    at_limit = int(data.endings[-1, 0]) if data.longest == data.horizon else 0
+    return to_fields(data.metadata) | {
+        "file": str(path),
+        "finished": not journal_of(path.resolve()).exists() and path.suffix != ".journal",
+        "n_states": data.n_states,
+        "n_actions": data.n_actions,
+        "n_episodes": data.n_episodes,
+        "n_steps": data.n_steps,
+        "longest": data.longest,
+        "terminated": terminated,
+        "at_time_limit": at_limit,
+        "cut_short": data.n_episodes - terminated - at_limit,
+        "mean_return": earned / data.n_episodes if math.isfinite(earned) else None,
+        "sources": [
+            {"name": source.name, "n_episodes": int(count), "action_probs": _probs_of(source)}
+            for source, count in zip(sources, episodes, strict=True)
+        ],
+    }
+
+
+def _probs_of(source: Source) -> str:
+    return "logged" if source.logged_probs else "table" if source.has_probs else "unknown"
+
+
+def _as_text(summary: dict[str, Any], data: Dataset) -> str:
+    metadata, mean = data.metadata, summary["mean_return"]
+    sources = [
+        f"{source['name'] or index}: {source['n_episodes']:,} episodes, "
+        f"action probabilities {source['action_probs'].replace('table', 'from its table')}"
+        for index, source in enumerate(summary["sources"])
+    ]
+    if len(sources) > _SOURCES_SHOWN:
+        sources[_SOURCES_SHOWN:] = [f"and {len(sources) - _SOURCES_SHOWN:,} more"]
+    stopped = "cut short" if data.horizon else "stopped without terminating"
+    rows = {
+        "file": [summary["file"] + ("" if summary["finished"] else " (unfinished)")],
+        "environment": [metadata.env_id or "unknown"],
+        "spec": [metadata.env_spec] if metadata.env_spec else [],
+        "states": [f"{data.n_states:,} in {metadata.states}"],
+        "actions": [f"{data.n_actions:,} in {metadata.actions}"],
+        "horizon": [f"{data.horizon or 'not recorded'}"],
+        "reward range": [f"{data.reward_range or 'not declared'}"],
+        "episodes": [f"{data.n_episodes:,}"],
+        "steps": [f"{data.n_steps:,} (longest episode {data.longest:,})"],
+        "endings": [
+            f"{summary['terminated']:,} terminated",
+            *([f"{summary['at_time_limit']:,} reached the time limit"] if data.horizon else []),
+            f"{summary['cut_short']:,} {stopped}",
+        ],
+        "mean return": ["too large" if mean is None else f"{mean:.6g} (undiscounted, as logged)"],
+        "sources": sources,
+        "notes": metadata.notes.splitlines(),
+    }
+    return "\n".join(
+        f"{'' if index else name:<14}{_printable(line)}"
+        for name, lines in rows.items()
+        for index, line in enumerate(lines)
+    )
+
+
+def _printable(text: str) -> str:
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
