@@ -4,12 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Any
 
 from offline_eval.arrays import Floats
+from offline_eval.display import Block, Displayed, Table, fields_of, measurement, percent
 from offline_eval.errors import InputError
-from offline_eval.estimators.estimate import Estimate
+from offline_eval.estimators.estimate import Estimate, named_notes, values_table
 
 LOGGER = "logging policy"
+_ALL_PAIRS = 4  # With more policies, print only the differences between neighbours in rank.
 
 
 @dataclass(frozen=True)
@@ -27,9 +31,14 @@ class Difference:
         """Whether the interval settles which of the two is better."""
         return self.interval[0] > 0 or self.interval[1] < 0
 
+    @property
+    def verdict(self) -> str:
+        """How `first` does against `second`: "better", "worse" or "unclear"."""
+        return "better" if self.interval[0] > 0 else "worse" if self.significant else "unclear"
+
 
 @dataclass(frozen=True, eq=False)
-class Comparison:
+class Comparison(Displayed):
     """Policies ranked by estimated value, beside the logging policy's own mean return.
 
     All its intervals, of values and of differences, hold at once with probability `confidence`.
@@ -62,6 +71,59 @@ class Comparison:
 
     def __getitem__(self, name: str) -> Estimate:
         return (*self.estimates.values(), self.logger)[self._position(name)]
+
+    def blocks(self) -> list[Block]:
+        named = {**self.estimates, LOGGER: self.logger}
+        rows = [(name, each.estimator, *each.cells()) for name, each in named.items()]
+        return [
+            f"{self.logger.setting}. All the intervals hold at once.",
+            values_table(rows, self.confidence),
+            *self.difference_tables(),
+            "Notes" * any(each.notes for each in named.values()),
+            *named_notes((name, each.notes) for name, each in named.items()),
+        ]
+
+    def leading_differences(self) -> tuple[Difference, ...]:
+        """`differences` for a few policies; for many, each minus the next in rank."""
+        if len(self.estimates) <= _ALL_PAIRS:
+            return self.differences
+        return tuple(self._at(*pair) for pair in pairwise(range(len(self.estimates))))
+
+    def difference_tables(self) -> list[Block]:
+        """The improvements on the logging policy, then the `leading_differences`."""
+        tables = {
+            "minus the logging policy": [(x.first, x) for x in self.improvements],
+            "difference": [(f"{x.first} minus {x.second}", x) for x in self.leading_differences()],
+        }
+        return [
+            Table(
+                (title, "value", "stderr", f"{percent(self.confidence)} interval", "verdict"),
+                [
+                    (name, *measurement(x.value, x.stderr, x.interval), x.verdict)
+                    for name, x in rows
+                ],
+                "<>>><",
+            )
+            for title, rows in tables.items()
+            if rows
+        ]
+
+    def records(self) -> list[dict[str, Any]]:
+        named = {**self.estimates, LOGGER: self.logger}
+        return [{"name": name, **each.records()[0]} for name, each in named.items()]
+
+    def _contents(self) -> dict[str, Any]:
+        pairs = {"differences": self.differences, "improvements": self.improvements}
+        return {
+            "policies": [{"name": name, **each.to_dict()} for name, each in self.estimates.items()],
+            "logger": self.logger,
+            "confidence": self.confidence,
+            "ranking": self.ranking,
+            **{
+                name: [fields_of(x) | {"significant": x.significant} for x in own]
+                for name, own in pairs.items()
+            },
+        }
 
     def _position(self, name: str) -> int:
         names = (*self.estimates, LOGGER)

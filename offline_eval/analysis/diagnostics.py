@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from offline_eval.arrays import Floats, ratio, sum_by
 from offline_eval.data.dataset import Dataset
+from offline_eval.display import Block, Displayed, Table, fields_of
 from offline_eval.estimators.default import Default
 from offline_eval.estimators.estimate import Estimate
 from offline_eval.estimators.history import MarkovTest, markov_test
@@ -30,6 +31,9 @@ class Check:
     ok: bool
     text: str
     p_value: float | None = None
+
+    def __str__(self) -> str:
+        return f"{self.name} ({'fine' if self.ok else 'take note'}): {self.text}"
 
 
 @dataclass(frozen=True)
@@ -54,7 +58,7 @@ class Coverage(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Diagnostics:
+class Diagnostics(Displayed):
     """The default estimate, the checks behind it, and where more data would help the most."""
 
     estimate: Estimate
@@ -65,6 +69,26 @@ class Diagnostics:
     @property
     def ok(self) -> bool:
         return all(check.ok for check in self.checks)
+
+    def blocks(self) -> list[Block]:
+        weak = ["Where more data would help the most", self.weak_table()] if self.weak_pairs else []
+        return [*self.estimate.blocks(), "Checks", *(f"- {x}" for x in self.checks), *weak]
+
+    def weak_table(self) -> Table:
+        """The `weak_pairs`, the most uncertain first."""
+        header = ("state", "action", "times logged", "uses an episode", "share of doubt")
+        rows = [
+            (x.state, x.action, f"{x.visits:,}", f"{x.uses:.2f}", f"{x.blame:.0%}")
+            for x in self.weak_pairs
+        ]
+        return Table(header, rows, "<<>>>")
+
+    def records(self) -> list[dict[str, Any]]:
+        return [fields_of(check) for check in self.checks]
+
+    def _contents(self) -> dict[str, Any]:
+        # The coverage stays out: its arrays are as large as the policy.
+        return {name: getattr(self, name) for name in ("ok", "estimate", "checks", "weak_pairs")}
 
 
 def diagnose(
@@ -88,8 +112,8 @@ def diagnose(
     return diagnose_posed(problem, Default().estimate(problem)[0])
 
 
-def diagnose_posed(problem: Problem, estimate: Estimate) -> Diagnostics:
-    """`diagnose`, for a problem's only policy, whose default estimate is at hand."""
+def diagnose_posed(problem: Problem, estimate: Estimate, *, default: bool = True) -> Diagnostics:
+    """`diagnose`, for a problem's only policy, whose estimate (the `default` or not) is at hand."""
     model = fit_model(problem.data, problem.horizon)
     coverage, blame, unseen = _survey(problem, model)
     weak_pairs = tuple(
@@ -106,7 +130,7 @@ def diagnose_posed(problem: Problem, estimate: Estimate) -> Diagnostics:
         _coverage_check(estimate, unseen, weak_pairs),
         _size_check(estimate),
         _stationarity_check(partition_of(problem.data, problem.horizon), model),
-        _markov_check(markov_test(problem.data, problem.horizon), estimate),
+        _markov_check(markov_test(problem.data, problem.horizon), estimate, default),
     )
     return Diagnostics(estimate, checks, weak_pairs, coverage)
 
@@ -164,7 +188,7 @@ def _size_check(estimate: Estimate) -> Check:
 def _stationarity_check(partition: Partition, model: CountedModel) -> Check:
     changes = partition.first_steps[1:]
     if not changes:
-        text = "The dynamics show no change from step to step, so all steps share their counts."
+        text = "The dynamics show no change from step to step, so all steps can share their counts."
     elif model.pooling == "none":
         text = "The dynamics differ at every step, so each step is counted alone."
     else:
@@ -176,10 +200,12 @@ def _stationarity_check(partition: Partition, model: CountedModel) -> Check:
     return Check("Stationarity", not changes, text, partition.p_value)
 
 
-def _markov_check(test: MarkovTest, estimate: Estimate) -> Check:
+def _markov_check(test: MarkovTest, estimate: Estimate, default: bool) -> Check:
     text = "Given the state and action, an episode's past does not visibly predict what follows."
     if test.rejected:
         response = "The interval allows for it" if estimate.pooling else "So the estimate is WDR's"
+        if not default:
+            response = "Estimators that assume Markov states, such as TMIS, may be far off"
         text = (
             f"The states leave something out: {test.clue} explains {test.explained:.1%} of the "
             f"variation in outcomes. {response}."

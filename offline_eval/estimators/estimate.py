@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from statistics import NormalDist
+from typing import Any
 
 import numpy as np
 
 from offline_eval.arrays import Floats
+from offline_eval.display import Block, Displayed, Table, fields_of, measurement, percent
 
 
 @dataclass(frozen=True)
@@ -25,7 +28,7 @@ class Gap:
 
 
 @dataclass(frozen=True)
-class Estimate:
+class Estimate(Displayed):
     """A policy's estimated value, E[Σ γ^t r_t] over t < horizon, and how far to trust it.
 
     `stderr` is the sampling error. `interval` also allows for what the log has not shown, so it
@@ -52,6 +55,60 @@ class Estimate:
     @property
     def identified(self) -> bool:
         return not math.isnan(self.value)
+
+    @property
+    def setting(self) -> str:
+        """What the value means and what it rests on, in a line."""
+        return f"{self.n_episodes:,} episodes, horizon {self.horizon:,}, gamma {self.gamma:.12g}"
+
+    def cells(self) -> tuple[str, str, str]:
+        """The value, the standard error and the interval as text."""
+        return measurement(self.value, self.stderr, self.interval)
+
+    def blocks(self) -> list[Block]:
+        value, stderr, ends = self.cells()
+        error = f" (standard error {stderr})" if stderr else ""
+        return [
+            f"Value: {value}{error}, {percent(self.confidence)} interval {ends}",
+            f"- {self.estimator}, {self.setting}",
+            *(f"- {note}" for note in self.notes),
+        ]
+
+    def records(self) -> list[dict[str, Any]]:
+        return [flat_record(self._contents() | {"gaps": tuple(map(str, self.gaps))})]
+
+    def _contents(self) -> dict[str, Any]:
+        return fields_of(self) | {"identified": self.identified}
+
+
+def flat_record(record: dict[str, Any]) -> dict[str, Any]:
+    """A row for a DataFrame, in which the interval is the two columns `low` and `high`."""
+    flat: dict[str, Any] = {}
+    for name, value in record.items():
+        flat |= {"low": value[0], "high": value[1]} if name == "interval" else {name: value}
+    return flat
+
+
+def values_table(rows: Sequence[tuple[str, ...]], confidence: float) -> Table:
+    """A table whose rows hold a policy's name, an estimator's, and an Estimate's `cells`."""
+    header = ("policy", "estimator", "value", "stderr", f"{percent(confidence)} interval")
+    return Table(header, rows, "<<>>>")
+
+
+def named_notes(notes: Iterable[tuple[str, Iterable[str]]]) -> list[Block]:
+    """List items for (name, notes) pairs. A note that several share is given once."""
+    owners: dict[str, list[str]] = {}
+    for name, own in notes:
+        for note in own:
+            owners.setdefault(note, []).append(name)
+    return [f"- {some_of(names)}: {note}" for note, names in owners.items()]
+
+
+def some_of(names: Sequence[str]) -> str:
+    """The first few names, and how many more there are."""
+    return (
+        ", ".join(names) if len(names) < 5 else f"{', '.join(names[:3])} and {len(names) - 3} more"
+    )
 
 
 def normal_quantile(confidence: float) -> float:
