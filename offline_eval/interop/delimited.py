@@ -2,11 +2,11 @@
 
 import csv
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
-from statistics import median_high
 from typing import TextIO
 
 from offline_eval.errors import InputError
@@ -36,14 +36,16 @@ def find_table(path: Path) -> tuple[str, int, list[str]]:
         def rows(delimiter: str) -> list[list[str]]:
             return list(csv.reader(head, delimiter=delimiter, skipinitialspace=True))
 
-        def splits(delimiter: str) -> bool:
-            return median_high([len(row) for row in rows(delimiter) if row] or [0]) > 1
+        def even_rows(delimiter: str) -> int:
+            """How many rows it splits into the commonest number of cells."""
+            widths = Counter(len(row) for row in rows(delimiter) if len(row) > 1)
+            return max(widths.values(), default=0)
 
-        delimiter = next(filter(splits, "\t;,| "), ",")
+        delimiter = max("\t;,| ", key=even_rows)
         for skipped, row in enumerate(rows(delimiter)):
             filled = [cell for cell in row if cell.strip()]
-            is_title = len(filled) == 1 and splits(delimiter) and filled[0] == row[0]
-            if filled and not (is_title and number(filled[0]) is None) and row[0][:2] != "# ":
+            is_title = filled == row[:1] != [] and even_rows(delimiter) and number(row[0]) is None
+            if filled and not is_title and not row[0].startswith("# "):
                 return delimiter, skipped, row
     raise InputError("it holds no table")
 

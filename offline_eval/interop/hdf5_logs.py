@@ -1,12 +1,13 @@
 """D4RL-style and d3rlpy HDF5 files, and the reading of many small columns that Minari shares."""
 
+import math
 from collections.abc import Sequence
 from itertools import count, takewhile
 from typing import Any
 
 import h5py
 import numpy as np
-from h5py import h5d, h5s
+from h5py import h5d, h5s, h5t
 from numpy.typing import NDArray
 
 from offline_eval.arrays import Bools, Ints, ranges
@@ -19,6 +20,7 @@ from offline_eval.interop.declared import Declared
 from offline_eval.progress import progress_bar
 
 Array = NDArray[Any]
+_RAW_BYTES = 1 << 16
 
 
 def read_each(file: h5py.File, pattern: str, n_episodes: int) -> tuple[Array, Ints]:
@@ -28,23 +30,48 @@ def read_each(file: h5py.File, pattern: str, n_episodes: int) -> tuple[Array, In
     """
     # Many names can lead to one column, so each column's own check does not bound their sum.
     room = safe_hdf5.MAX_EXPANSION * file.id.get_filesize()
-    arrays = []
+    arrays: list[Array] = []
+    root, usual = file.id, None
     with progress_bar("Reading", n_episodes, "episodes") as bar:
         for episode in range(n_episodes):
             name = pattern.format(episode)
-            column = h5d.open(file.id, name.encode())
-            if fault := safe_hdf5.column_fault(column):
-                raise InputError(f"the column {name!r} {fault}")
-            array = np.empty(column.shape, column.dtype)
-            room -= array.nbytes
-            if array.dtype.kind not in "biuf" or np.prod(array.shape[1:] or 1) > MAX_PARTS:
-                raise InputError(f"{name!r} holds text or images, not discrete values")
-            if room < 0:
+            column = h5d.open(root, name.encode())
+            array = _read_raw(column, usual, arrays[-1].dtype) if usual else None
+            if array is None:
+                array = _read_checked(column, name)
+                usual = h5t.py_create(array.dtype, logical=True)
+            if (room := room - array.nbytes) < 0:
                 raise InputError("its columns declare more bytes than the file holds")
-            column.read(h5s.ALL, h5s.ALL, array)
-            arrays.append(array if array.ndim else array[None])
+            arrays.append(array)
             bar.update()
     return np.concatenate(arrays), np.array([len(array) for array in arrays])
+
+
+def _read_checked(column: h5d.DatasetID, name: str) -> Array:
+    if fault := safe_hdf5.column_fault(column):
+        raise InputError(f"the column {name!r} {fault}")
+    shape, dtype = column.shape or (1,), column.dtype
+    if dtype.kind not in "biuf" or math.prod(shape[1:]) > MAX_PARTS:
+        raise InputError(f"{name!r} holds text or images, not discrete values")
+    array = np.empty(shape, dtype)
+    column.read(h5s.ALL, h5s.ALL, array)
+    return array
+
+
+def _read_raw(column: h5d.DatasetID, kind: h5t.TypeID, dtype: np.dtype[Any]) -> Array | None:
+    """The column, if it is one small unfiltered chunk of the expected type, as Minari's are.
+
+    Copying those bytes involves no other file, filter or conversion, so it needs no other check.
+    """
+    options = column.get_create_plist()
+    if options.get_layout() != h5d.CHUNKED or options.get_nfilters():
+        return None
+    shape = options.get_chunk()
+    size = math.prod(shape) * dtype.itemsize
+    if size > _RAW_BYTES or shape != column.shape or not kind.equal(column.get_type()):
+        return None
+    raw = column.read_direct_chunk((0,) * len(shape), out=bytearray(size))[1]
+    return np.frombuffer(raw, dtype).reshape(shape)
 
 
 def check_rows(name: str, found: Ints, wanted: Ints) -> None:

@@ -10,7 +10,7 @@ import h5py
 import numpy as np
 from h5py import h5a, h5d, h5g, h5p, h5s, h5t
 
-from offline_eval.data import safe_hdf5
+from offline_eval.data import hdf5, safe_hdf5
 from offline_eval.data.checks import check_episodes
 from offline_eval.data.dataset import Dataset
 from offline_eval.data.episodes import UNKNOWN, Episodes, probs_or_nan
@@ -43,7 +43,7 @@ def find_data_file(folder: Path) -> Path:
 
 def read(file: h5py.File, folder: Path, declared: Declared) -> Dataset:
     """Read the groups episode_0, episode_1… with the metadata in `folder`."""
-    about = _read_metadata(file, folder)
+    about = _read_metadata(folder)
     n_episodes = len(file)
     if about.get("total_episodes", n_episodes) != n_episodes:
         raise InputError(f"it has {n_episodes:,} of the {about['total_episodes']} episodes listed")
@@ -126,7 +126,7 @@ def write(data: Dataset, folder: Path, *, overwrite: bool) -> None:
     with (
         replacing(folder / "data" / METADATA_FILE, overwrite=overwrite) as text,
         replacing(folder / "data" / DATA_FILE, overwrite=overwrite) as stream,
-        h5py.File(stream, "w") as file,
+        hdf5.create_file(stream) as file,
         progress_bar("Writing", data.n_episodes, "episodes") as bar,
     ):
         for block in data.blocks():
@@ -142,10 +142,10 @@ def write(data: Dataset, folder: Path, *, overwrite: bool) -> None:
         text.write(json.dumps(about).encode())
 
 
-def _read_metadata(file: h5py.File, folder: Path) -> dict[str, Any]:
+def _read_metadata(folder: Path) -> dict[str, Any]:
     path = folder / METADATA_FILE
     if not path.is_file():
-        return dict(file.attrs)  # Where releases before 0.5 kept it.
+        return {}
     if path.stat().st_size > _MAX_METADATA_BYTES:
         raise InputError(f"{METADATA_FILE} is above the limit of {_MAX_METADATA_BYTES:,} bytes")
     with safe_hdf5.reading(METADATA_FILE):

@@ -72,18 +72,18 @@ def save_policy(policy: PolicyLike, path: PathLike, *, overwrite: bool = False) 
     notes: dict[str, Any] = {name: space.describe() for name, space in spaces.items() if space}
     if isinstance(policy, OpenEndedPolicy):
         notes["first_action_elsewhere"] = True
-    as_json = {name: json.dumps(note) for name, note in notes.items()}
     with replacing(path, overwrite=overwrite) as stream:
         if suffix == ".npy":
             np.save(stream, policy.probs)
         elif suffix == ".npz":
-            np.savez_compressed(stream, probs=policy.probs, **as_json)  # type: ignore[arg-type]
+            as_json: dict[str, Any] = {name: json.dumps(note) for name, note in notes.items()}
+            np.savez_compressed(stream, probs=policy.probs, **as_json)
         elif suffix == ".json":
             stream.write(json.dumps({**notes, "probs": policy.probs.tolist()}).encode())
         elif suffix == ".csv":
             _write_csv(stream, policy)
         else:
-            policy_files.write_hdf5(stream, policy.probs, as_json)
+            policy_files.write_hdf5(stream, policy.probs, notes)
 
 
 def _load_file(

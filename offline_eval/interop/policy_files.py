@@ -8,17 +8,16 @@ from pathlib import Path
 from tokenize import TokenError
 from typing import IO, Any
 
-import h5py
 import numpy as np
 from numpy.lib import format as npy
 
-from offline_eval.data import safe_hdf5
+from offline_eval.arrays import Floats
+from offline_eval.data import hdf5, header, safe_hdf5
 from offline_eval.errors import InputError
 from offline_eval.interop.delimited import open_text
 from offline_eval.interop.pickles import MAX_ENTRIES, unpickle
 
-FORMAT = "offline-eval-policy"
-VERSION = 1
+_NOTES = "offline_eval_policy"
 MAX_BYTES = 8 * MAX_ENTRIES
 # Text and pickles become Python objects, which take many times the room that they do on disk.
 MAX_PARSED_BYTES = 200_000_000
@@ -51,7 +50,7 @@ def read_npy(stream: IO[bytes], size: int) -> Any:
 
 
 def read_npz(path: Path) -> Any:
-    """The arrays of an archive by name; or its only array, if the name says nothing."""
+    """The arrays of an archive by name."""
     try:
         with zipfile.ZipFile(path) as archive:
             members = archive.infolist()
@@ -91,20 +90,21 @@ def read_json(path: Path) -> Any:
         raise InputError(f"it is not valid JSON: {error}") from error
 
 
-def read_hdf5(path: Path) -> Any:
-    """The datasets at the top of the file by name, and its attributes."""
+def read_hdf5(path: Path) -> dict[str, Any]:
+    """The datasets at the top of the file by name, and what `write_hdf5` put beside them."""
     with safe_hdf5.open_hdf5(path) as file:
-        if str(file.attrs.get("format")) == "offline-eval":
+        if "steps" in file and "episodes" in file:
             raise InputError("it is a log of episodes, not a policy")
-        if str(file.attrs.get("format")) == FORMAT and int(file.attrs["version"]) > VERSION:
-            raise InputError("it was written by a newer release: upgrade offline-eval")
-        tables = {name: safe_hdf5.dataset(file, name) for name in file}
+        notes = {}
+        if _NOTES in file.attrs or f"text/{_NOTES}" in file:
+            notes = dict(hdf5.read_field(file, _NOTES))
+            header.check_version(notes.pop("version"))
+        tables = {name: safe_hdf5.dataset(file, name) for name in file if name != "text"}
         check_size(sum(8 * table.size for table in tables.values()), MAX_BYTES)
-        held = {name: table[...] for name, table in tables.items()}
-        return {**file.attrs, **held} if "format" in file.attrs else held
+        return notes | {name: table[...] for name, table in tables.items()}
 
 
-def write_hdf5(stream: IO[bytes], probs: Any, attributes: dict[str, Any]) -> None:
-    with h5py.File(stream, "w") as file:
-        file.attrs.update(format=FORMAT, version=VERSION, **attributes)
-        file.create_dataset("probs", data=probs, compression="gzip", fletcher32=True)
+def write_hdf5(stream: IO[bytes], probs: Floats, notes: dict[str, Any]) -> None:
+    with hdf5.create_file(stream) as file:
+        hdf5.write_field(file, _NOTES, {"version": header.VERSION, **notes})
+        hdf5.create_column(file, "probs", probs.shape, probs.dtype)[...] = probs

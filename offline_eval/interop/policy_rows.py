@@ -188,11 +188,11 @@ def _counts(cells: Sequence[str]) -> bool:
 
 def _has_header(rows: Rows, states: Space | None) -> bool:
     first, last = rows.cells[0], rows.cells[-1]
-    if any(
-        _is_number(end) and top and not _is_number(top)
-        for top, end in zip(first, last, strict=True)
-    ):
-        return True
+    if any(_is_number(cell) and not is_whole(cell) for cell in first) and _is_number(last[0]):
+        return False
+    for top, end in zip(first, last, strict=True):
+        if top and _is_number(end) and not _is_number(top):
+            return True
     if not any(map(_is_number, first)):  # Labels of actions, or an undefined state.
         return any(first) and bool(kind_named(first[-1]) or names.find_columns("state", first[:1]))
     if first[0] == "" or names.plain(first[0]) == "state":

@@ -41,7 +41,7 @@ def kind_named(name: object) -> PolicyKind | None:
 class SavedTable:
     """Numbers by state and action, with whatever the file says about them."""
 
-    values: Floats  # (S, A) or (H, S, A); NaN where the file has no entry
+    values: Floats  # (S, A) or (H, S, A); rows of NaN and entries of −∞ are not in the file
     kind: PolicyKind | None = None
     states: Space | None = None
     actions: Space | None = None
@@ -63,7 +63,8 @@ class SavedTable:
 
     def looks_like_probs(self) -> bool:
         """Whether most of the rows that hold anything sum to about 1."""
-        rows = self.values[np.nan_to_num(self.values).any(axis=-1)]
+        values = np.nan_to_num(self.values, neginf=0)
+        rows = values[values.any(axis=-1)]
         fits = (abs(rows.clip(-1, 2).sum(axis=-1) - 1) < 0.02) & (rows >= 0).all(axis=-1)
         return 2 * int(fits.sum()) > len(rows)
 
@@ -76,8 +77,8 @@ def from_array(
     if array.size == 0 or array.ndim == 0:
         raise InputError(f"it holds no table, but {array!r}")
     if kind == "actions":
-        if array.ndim == 2 and array.shape[1] == 1:
-            array = array[:, 0]
+        if array.ndim == 2 and 1 in array.shape:
+            array = array.ravel()
         table = from_actions(array, actions)
     elif array.dtype.kind not in "biuf":
         raise InputError(f"its table holds text, or rows of unequal length. {KIND_HINT}")
@@ -134,7 +135,7 @@ def by_state(
     repeated = np.bincount(places)[places] > 1
     if repeated.any():
         raise InputError(f"it lists the state {states[int(repeated.argmax())]!r} more than once")
-    values = np.full((horizon * space.size, width), 0.0 if table.open_ended else np.nan)
+    values = np.full((horizon * space.size, width), np.nan)
     values[places] = table.values
     shape = (space.size, width) if steps is None else (horizon, space.size, width)
     return replace(table, values=values.reshape(shape), states=space)

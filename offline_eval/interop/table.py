@@ -58,11 +58,17 @@ class Table:
         return encoded.indices.to_numpy()[self.rows], encoded.dictionary
 
     def labels(self, name: str, keep: Sequence[str] = ()) -> Coded:
-        """The column as labels. Marks for a missing value are empty, unless they are in `keep`."""
+        """The column as labels, empty for a missing value. Those in `keep` stay as they are."""
         codes, cells = self.cells(name)
-        missing = _MISSING.difference(keep)
-        texts = ("" if cell is None else from_text(str(cell)) for cell in cells.to_pylist())
-        return Coded.of(codes, ["" if x in missing else x for x in map(label_of, texts)])
+        kept = set(keep)
+
+        def label(cell: object) -> str:
+            text = "" if cell is None else from_text(str(cell))
+            if text in kept:
+                return text
+            return "" if text.strip() in _MISSING else label_of(text)
+
+        return Coded.of(codes, list(map(label, cells.to_pylist())))
 
     def is_empty(self, name: str) -> Bools:
         column = self._column(name)
@@ -155,7 +161,7 @@ def read_csv(path: Path) -> Table:
                 use_threads=False, column_names=positions, skip_rows=skipped, block_size=1 << 24
             ),
             pyarrow.csv.ParseOptions(
-                delimiter,
+                delimiter=delimiter,
                 newlines_in_values=True,
                 ignore_empty_lines=False,
                 invalid_row_handler=judge,

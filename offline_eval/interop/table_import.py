@@ -285,12 +285,13 @@ def _count_from_one(
     ever acts in state 0.
     """
     (state_space, states, finals), (action_space, actions) = observed, acted
-    numbered_states, numbered_actions = (isinstance(x, Range) for x in (state_space, action_space))
-    if numbered_states and (states.min() == 0 or (finals == 0).any()):
+    actions_do = isinstance(action_space, Range) and actions.min() + action_space.start == 1
+    if not isinstance(state_space, Range) or state_space.start:
+        return False, actions_do
+    if states.min() == 0 or (finals == 0).any():
         return False, False
-    actions_do = numbered_actions and actions.min() == 1
-    if not numbered_states or states.min() > 1:
-        return numbered_states and actions_do, actions_do
+    if states.min() > 1:
+        return actions_do, actions_do
     no_gaps = np.bincount(states)[1:].all()
     return bool(actions_do or no_gaps or (states[begins] == 1).all()), actions_do
 

@@ -34,12 +34,14 @@ def align(policy: TabularPolicy, states: Space, actions: Space) -> TabularPolicy
     probs = policy.probs
     rows = _positions("state", policy.states, probs.swapaxes(-1, -2), states)
     columns = _positions("action", policy.actions, probs, actions)
-    if rows is None and columns is None:
+    is_open = isinstance(policy, OpenEndedPolicy)
+    if rows is None and columns is None and not is_open:
         return policy.with_spaces(states, actions)
     if rows is not None:
         probs = np.zeros((*probs.shape[:-2], states.size, policy.n_actions))
-        probs[..., 0] = isinstance(policy, OpenEndedPolicy)
         probs[..., rows[rows >= 0], :] = policy.probs[..., rows >= 0, :]
+    if is_open:
+        probs = np.where(probs.any(axis=-1, keepdims=True), probs, np.arange(policy.n_actions) == 0)
     if columns is not None:
         narrow, probs = probs, np.zeros((*probs.shape[:-1], actions.size))
         probs[..., columns[columns >= 0]] = narrow[..., columns >= 0]
@@ -79,12 +81,10 @@ def common_space(spaces: Sequence[Space], *, must_overlap: bool) -> Space | None
             start = min(common.start, space.start)
             stop = max(common.start + common.n, space.start + space.n)
             common = Range(stop - start, start, inferred=True)
-            continue
-        new = _new_labels(space, common)
-        if must_overlap and len(new) == space.size:
-            return None
-        common = _extended(common, new)
-    return common
+        else:
+            common = _extended(common, _new_labels(space, common))
+    is_disjoint = isinstance(common, Labels) and common.size == sum(each.size for each in spaces)
+    return None if must_overlap and is_disjoint else common
 
 
 def _new_labels(own: Space, space: Space) -> list[str]:
