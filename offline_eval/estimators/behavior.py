@@ -13,11 +13,11 @@ from offline_eval.data.dataset import Dataset
 from offline_eval.data.episodes import Episodes
 from offline_eval.errors import InputError
 from offline_eval.estimators.lookup import Lookup
-from offline_eval.estimators.pooling import chi_square_tail
+from offline_eval.estimators.significance import chi_square_tail
 
 # False-alarm rates. Counting step by step needlessly costs some accuracy; a refusal costs more.
-_STEP_ALARM = 1e-3
-_REFUSAL_ALARM = 1e-5
+_STEP_ALARM = 1e-4
+_REFUSAL_ALARM = 1e-6
 _TESTED_STEPS = 1 << 19
 # Smaller tables are left out of a test: their entries often follow one another in one episode.
 _LEAST_VISITS = 20

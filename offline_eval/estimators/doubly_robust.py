@@ -8,16 +8,17 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
+from functools import partial
 from typing import ClassVar
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from offline_eval.arrays import Floats, as_floats, ratio, runs
+from offline_eval.arrays import Floats, Ints, as_floats, ratio, runs
 from offline_eval.errors import InputError, check_count
 from offline_eval.estimators.base import Estimator
 from offline_eval.estimators.estimate import Estimate, normal_quantile
-from offline_eval.estimators.folds import MAX_FOLDS, cross_fit, fold_counts, visited
+from offline_eval.estimators.folds import MAX_FOLDS, cross_fit, visited
 from offline_eval.estimators.importance import finding_of
 from offline_eval.estimators.lookup import DENSE_KEYS, Lookup
 from offline_eval.estimators.model import Pooling
@@ -35,27 +36,21 @@ _MAX_STOPS = 12
 
 @dataclass(frozen=True, eq=False)
 class Residuals:
-    """V̂ of K policies by the key fold · fold_stride + t · step_stride + s; Q̂ by key · A + a."""
+    """Q̂_t(s, a) and V̂_t(s) of K policies, both by the key offset + t · stride + s·A + a."""
 
     q: tuple[Lookup, ...]
     v: tuple[Lookup, ...]
     gamma: float
-    n_actions: int
-    step_stride: int
-    folds: int = 1
-    fold_stride: int = 0
+    stride: int
+    offsets: Ints  # one a fold
 
     def apply(self, steps: Steps, rewards: Floats, cuts: Cuts, k: int) -> tuple[Floats, Floats]:
         """V̂_0(s_0) (E,) and δ_t (E, T) for policy k."""
         block = steps.block
-        folds = (block.episodes.first + block.rows) % self.folds
-        strides = np.arange(self.folds)[:, None] * self.fold_stride
-        keys = (strides + np.arange(block.width) * self.step_stride).take(folds, axis=0)
-        keys += block.column(block.episodes.states)
-        values = block.pad(self.v[k][keys], 0.0)
-        keys *= self.n_actions
-        keys += block.column(block.episodes.actions)
-        change = block.pad(self.q[k][keys], 0.0)
+        folds = (block.episodes.first + block.rows) % len(self.offsets)
+        keys = (self.offsets[:, None] + np.arange(block.width) * self.stride).take(folds, axis=0)
+        keys += steps.pairs
+        values, change = block.pad(self.v[k][keys], 0.0), block.pad(self.q[k][keys], 0.0)
         baselines = values[:, 0].copy()
         values[:, 0] = 0
         if self.gamma != 1:
@@ -96,18 +91,20 @@ class DR(Estimator):
             object.__setattr__(self, "q", table)
 
     def estimate(self, problem: Problem) -> list[Estimate]:
-        if self.q is not None:
-            return self._run(problem, _given(problem, np.asarray(self.q)))
-        folds = min(self.folds, problem.data.n_episodes)
-        keys = sum(len(counts.tally.keys) for counts in fold_counts(problem, folds))
-        each = problem.data.n_states * (problem.horizon + folds * problem.data.n_actions) + keys
-        each += min(DENSE_KEYS, folds * problem.horizon * problem.policies[0].at(0).size)
-        size, count = max(1, _TABLE_FLOATS // each), len(problem.policies)
+        data, count = problem.data, len(problem.policies)
+        # A table is dense while it is small, and otherwise has at most an entry a logged step.
+        dense = self.folds * problem.horizon * data.n_states * data.n_actions
+        floats = min(dense, DENSE_KEYS + data.n_steps) + problem.horizon * data.n_states
+        size = max(1, _TABLE_FLOATS // floats)
         split = (problem.only(*range(k, min(k + size, count))) for k in range(0, count, size))
-        return [e for own in split for e in self._run(own, _fitted(own, folds, self.pooling))]
+        return [estimate for batch in split for estimate in self._run(batch)]
 
-    def _run(self, problem: Problem, residuals: Residuals) -> list[Estimate]:
+    def _run(self, problem: Problem) -> list[Estimate]:
         data, weigher = problem.data, Weigher.of(problem)
+        if self.q is None:
+            residuals = _fitted(problem, min(self.folds, data.n_episodes), self.pooling)
+        else:
+            residuals = _given(problem, np.asarray(self.q))
         stops = self._stops(weigher.cuts.n_steps)
         sweep = Sweep(weigher, problem.gamma, data.n_episodes, self.normalised, residuals, stops)
         findings = list(map(self._finding, sweep.run(data)))
@@ -172,25 +169,25 @@ def _given(problem: Problem, q: Floats) -> Residuals:
     if q.ndim == 3 or any(table.ndim == 3 for table in tables):
         q = q[:steps] if q.ndim == 3 else np.broadcast_to(q, (steps, *shape))
         tables = [table[:steps] if table.ndim == 3 else table for table in tables]
-    v = tuple(Lookup(np.einsum("...a,...a", table, q).ravel()) for table in tables)
-    stride = data.n_states if q.ndim == 3 else 0
-    return Residuals((Lookup(q.ravel()),) * len(v), v, problem.gamma, data.n_actions, stride)
+    v = tuple(Lookup(np.einsum("...a,...a", table, q).repeat(data.n_actions)) for table in tables)
+    stride = q[0].size if q.ndim == 3 else 0
+    return Residuals((Lookup(q.ravel()),) * len(v), v, problem.gamma, stride, np.zeros(1, int))
 
 
 def _fitted(problem: Problem, folds: int, pooling: Pooling) -> Residuals:
     """Q̂ and V̂ only where each fold has been, as all of (H, S, A) may not fit in memory."""
-    n_states, n_actions = problem.data.n_states, problem.data.n_actions
-    fold_stride = min(problem.horizon, problem.data.longest) * n_states
-    q_keys, v = [], []
+    data = problem.data
+    stride = data.n_states * data.n_actions
+    offsets = np.arange(folds) * min(problem.horizon, data.longest) * stride
+    keys, v = [], []
     q: list[Floats] = []
-    for fold, fit in enumerate(cross_fit(problem, folds, pooling)):
-        keys = visited(fit.own)[0]
-        steps, pairs = np.divmod(keys, n_states * n_actions)
+    for offset, fit in zip(offsets, cross_fit(problem, folds, pooling), strict=True):
+        own = visited(fit.own)[0]
+        steps, pairs = np.divmod(own, stride)
         by_step = enumerate(np.split(pairs, runs(steps)[0][1:]))
-        q += (fit.q_values(step, own, problem.gamma) for step, own in by_step)
-        v.append(fit.values[steps, pairs // n_actions])
-        q_keys.append(keys + fold * fold_stride * n_actions)
-    keys = np.concatenate(q_keys)
-    q_tables = tuple(Lookup.of(keys, own) for own in np.concatenate(q).T)
-    v_tables = tuple(Lookup.of(keys // n_actions, own) for own in np.concatenate(v).T)
-    return Residuals(q_tables, v_tables, problem.gamma, n_actions, n_states, folds, fold_stride)
+        q += (fit.q_values(step, taken, problem.gamma) for step, taken in by_step)
+        v.append(fit.values[steps, pairs // data.n_actions])
+        keys.append(own + offset)
+    tables = partial(Lookup.of, np.concatenate(keys))
+    q_tables, v_tables = (tuple(map(tables, np.concatenate(each).T)) for each in (q, v))
+    return Residuals(q_tables, v_tables, problem.gamma, stride, offsets)

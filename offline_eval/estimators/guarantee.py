@@ -80,7 +80,7 @@ def _gains(discounts: Floats, lifts: Floats, floor: float, terms: Terms) -> tupl
     """The bins of a rectangle's gains, and a visit to each."""
     weights, width = terms.weights, len(terms.weights.scale)
     units = np.exp(np.minimum(weights.scale, 300))
-    gains = (terms.paid - floor * weights.values) @ (units * discounts[:width])
+    gains = (weights.values * (terms.payoffs - floor)) @ (units * discounts[:width])
     gains += terms.resting * (units[-1] * lifts[width])
     gains = np.where(gains > 1e-30, gains, 0.0)
     return gains.view(np.int64) >> _DROPPED_BITS, np.ones(len(gains))

@@ -14,9 +14,9 @@ from offline_eval.estimators.base import Estimator
 from offline_eval.estimators.behavior import CountedBehavior, count_actions, pooled_over_steps
 from offline_eval.estimators.estimate import Estimate
 from offline_eval.estimators.importance import finding_of
-from offline_eval.estimators.pooling import chi_square_tail
 from offline_eval.estimators.problem import Problem
 from offline_eval.estimators.rectangles import rectangles
+from offline_eval.estimators.significance import chi_square_tail
 from offline_eval.estimators.sweep import Sweep
 from offline_eval.estimators.verdict import Judge
 from offline_eval.estimators.weights import Weigher
@@ -24,7 +24,7 @@ from offline_eval.tabular.policy import TabularPolicy
 
 # Lets probabilities pass that were stored as float32, or rounded to four places.
 _TOLERANCE = 1e-4
-_FALSE_ALARM = 1e-5
+_FALSE_ALARM = 1e-6
 
 
 @dataclass(frozen=True)
@@ -74,8 +74,8 @@ def _largest_difference(
     found = [(0.0, 0, 0.0, 0.0)]
     if episodes.action_probs is None:
         return found[0]
-    for block in rectangles(episodes, horizon):
-        pairs = block.pairs(policies[0].n_states, policies[0].n_actions)
+    for block in rectangles(episodes, horizon, policies[0].n_states, policies[0].n_actions):
+        pairs = block.pairs()
         logged = block.column(episodes.action_probs)
         for policy in policies:
             target = block.look_up(policy.probs, pairs)

@@ -8,7 +8,6 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import ArrayLike, NDArray
 
 from offline_eval.arrays import Bools, Floats, Ints
@@ -25,6 +24,7 @@ class Rectangle:
     """E episodes of similar length, shortest first, each cut or padded to a row of T steps."""
 
     episodes: Episodes
+    flat_pairs: Ints  # (N,) s·A + a of each of their steps
     rows: Ints  # (E,) positions in `episodes`
     lengths: Ints  # (E,)
     contiguous: bool  # the rows lie in the flat arrays just as they are
@@ -43,13 +43,9 @@ class Rectangle:
         """(E, T) The rewards, 0 in the padding. Do not write to them."""
         return self.pad(self.column(self.episodes.rewards).astype(np.float64, copy=False), 0.0)
 
-    def pairs(self, n_states: int, n_actions: int) -> Ints:
+    def pairs(self) -> Ints:
         """(E, T) s·A + a. The padding holds some other step's pair."""
-        narrow = np.min_scalar_type(n_states * n_actions)
-        pairs = self.column(self.episodes.states).astype(narrow)
-        pairs *= n_actions
-        pairs += self.column(self.episodes.actions).astype(narrow, copy=False)
-        return pairs.astype(np.intp)
+        return self.column(self.flat_pairs).astype(np.intp)
 
     def look_up(self, table: Floats, pairs: Ints) -> Floats:
         """(E, T) The entries of an (S, A) or an (H, S, A) table at the rectangle's pairs."""
@@ -63,7 +59,10 @@ class Rectangle:
             first = self._starts[0]
             return flat[first : first + len(self.rows) * self.width].reshape(-1, self.width)
         last = len(flat) - self.width
-        laid = sliding_window_view(flat, self.width)[np.minimum(self._starts, last)]
+        # With each window of the array as one opaque item, gathering a row is one memory copy.
+        row, buffer = (np.void, self.width * flat.itemsize), np.ascontiguousarray(flat)
+        windows = np.ndarray(last + 1, np.dtype(row), buffer, strides=flat.itemsize)
+        laid = windows[np.minimum(self._starts, last)].view(flat.dtype).reshape(-1, self.width)
         if len(late := np.flatnonzero(self._starts > last)):
             laid[late] = flat.take(self._starts[late, None] + np.arange(self.width), mode="clip")
         return laid
@@ -83,8 +82,13 @@ class Rectangle:
         return np.arange(self.lengths[0], self.width) >= self.lengths[:, None]
 
 
-def rectangles(episodes: Episodes, horizon: int) -> Iterator[Rectangle]:
+def rectangles(
+    episodes: Episodes, horizon: int, n_states: int, n_actions: int
+) -> Iterator[Rectangle]:
     """Cover the first `horizon` steps of every episode."""
+    pairs = episodes.states.astype(np.min_scalar_type(n_states * n_actions))
+    pairs *= n_actions
+    pairs += episodes.actions.astype(pairs.dtype, copy=False)
     longest = int(episodes.lengths.max())
     contiguous = int(episodes.lengths.min()) == longest <= horizon
     lengths = np.minimum(episodes.lengths, horizon)
@@ -101,5 +105,5 @@ def rectangles(episodes: Episodes, horizon: int) -> Iterator[Rectangle]:
             ahead = lengths[low : low + _FEW_ENTRIES // shortest]
             area = ahead * np.arange(1, len(ahead) + 1)
             high = max(high, low + int(area.searchsorted(_FEW_ENTRIES)))
-        yield Rectangle(episodes, order[low:high], lengths[low:high], contiguous)
+        yield Rectangle(episodes, pairs, order[low:high], lengths[low:high], contiguous)
         low = high

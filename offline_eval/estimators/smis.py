@@ -31,7 +31,9 @@ class SMIS(Estimator):
     def estimate(self, problem: Problem) -> list[Estimate]:
         behavior = counted_behavior(problem.data, min(problem.horizon, problem.data.longest))
         graph, sums = _graph(problem), _inverse_sums(problem, behavior)
-        findings = [_find(problem, graph, sums, policy) for policy in problem.policies]
+        # Wrong action probabilities can overflow the marginals, which the judge then reports.
+        with np.errstate(over="ignore", invalid="ignore"):
+            findings = [_find(problem, graph, sums, behavior, own) for own in problem.policies]
         return Judge(problem, self.name, [behavior.note] if behavior else []).estimates(findings)
 
 
@@ -114,7 +116,13 @@ def _count_inverse(
     return count(replace(episodes, rewards=paid / probs), n_states, n_actions)[0]
 
 
-def _find(problem: Problem, graph: Graph, sums: InverseSums, policy: TabularPolicy) -> Finding:
+def _find(
+    problem: Problem,
+    graph: Graph,
+    sums: InverseSums,
+    behavior: CountedBehavior | None,
+    policy: TabularPolicy,
+) -> Finding:
     counts, node, n = graph.counts, graph.node, problem.data.n_episodes
     chance = policy.probability(counts.step, *np.divmod(counts.pair, counts.n_actions))
     share = chance / graph.visits[node]
@@ -135,7 +143,7 @@ def _find(problem: Problem, graph: Graph, sums: InverseSums, policy: TabularPoli
             occupancy**2 * np.maximum(scatter, 0) / np.maximum(graph.visits - 1, 1) / graph.visits
         )
 
-    ahead = problem.gamma * values[graph.target]
+    flow, ahead = occupancy[node], problem.gamma * values[graph.target]
     ahead[graph.unknown] = ratio(sum_by(node, passed * ahead, 0), known)[node[graph.unknown]]
     squares = sums.uurr + 2 * ahead * sums.uur + ahead**2 * sums.uu
     variance = problem.gamma ** (2 * graph.step) @ variances(squares, values[:-1])
@@ -143,13 +151,24 @@ def _find(problem: Problem, graph: Graph, sums: InverseSums, policy: TabularPoli
     value = float(occupancy[start] @ values[start])
     variance += occupancy[start] @ (values[start] - value) ** 2 / max(n - 1, 1)
 
-    flow = occupancy[node]
+    if behavior and len(behavior.counted) == 1:
+        parts = problem.gamma**counts.step * flow * share * (sums.ur + ahead * sums.u)
+        variance = np.maximum(variance - _cancelled(behavior, counts, parts), 0)
+
     running = sum_by(counts.step, flow * onward, 0)
     mass = running + np.cumsum(sum_by(counts.step, flow * passed * graph.ended, 0))
     wobble = sum_by(graph.step, variances(sums.uu, sum_by(node, passed, 0)), 0)
     size = (mass > 0) / (1 / n + np.cumsum(ratio(np.sqrt(wobble), mass) ** 2))
     left = float(ratio(running[-1], mass[-1]))
     return Finding(value, math.sqrt(variance), n - 1, mass, size, left, shrinks=True)
+
+
+def _cancelled(behavior: CountedBehavior, counts: Counts, parts: Floats) -> float:
+    """The variance that counted probabilities remove, from each entry's (M,) part in the value."""
+    cells = behavior.cell(np.zeros(1, dtype=np.int64), counts.step, counts.pair)
+    by_cell = sum_by(behavior.cells.searchsorted(cells), parts, len(behavior.cells))
+    usual = behavior.by_state(by_cell) / behavior.by_state(behavior.visits)
+    return float(behavior.visits @ (by_cell / behavior.visits - usual) ** 2)
 
 
 def _recurse(graph: Graph, onward: Floats, reward: Floats, gamma: float) -> tuple[Floats, Floats]:

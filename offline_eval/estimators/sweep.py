@@ -11,9 +11,11 @@ of each episode's influence on it, which takes more passes where it depends on s
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
@@ -30,6 +32,8 @@ Result = TypeVar("Result")
 
 # A cap on exponents that keeps 0 · exp(…) from becoming NaN.
 _LARGEST = 600.0
+# Up to this many steps, over all policies, the weights are kept for the later passes.
+_KEPT_STEPS = 6_000_000
 
 
 class Control(Protocol):
@@ -45,7 +49,7 @@ class Terms(NamedTuple):
     policy: int
     steps: Steps
     weights: Weights
-    paid: Floats  # the values of the weights times the payoffs
+    payoffs: Floats  # shaped as the weights
     baselines: Floats  # (E,)
     resting: Floats  # (E,) the values of the weights after the rectangle's last step
 
@@ -57,16 +61,18 @@ class Sums(NamedTuple):
     by_step: Floats  # (3, C + 1) Σ w, Σ w², Σ w·x
     baseline: float
     moments: Moments | None  # of the influences, where they need no other sums
+    kept: list[Terms]
 
     @classmethod
     def merge(cls, parts: Sequence[Sums]) -> Sums:
-        scales, by_step, baselines, moments = zip(*parts, strict=True)
+        scales, by_step, baselines, moments, kept = zip(*parts, strict=True)
         scale, sums = scales[0], np.array(by_step)
         if np.any(scales):
             own = np.where(sums[:, 0] > 0, scales, -np.inf)
             scale = np.nan_to_num(own.max(axis=0), neginf=0)
             sums *= np.exp(own - scale)[:, None] ** np.array([[1], [2], [1]])
-        return cls(scale, sums.sum(axis=0), sum(baselines), moments[0] and Moments.merge(moments))
+        merged = moments[0] and Moments.merge(moments)
+        return cls(scale, sums.sum(axis=0), sum(baselines), merged, list(chain(*kept)))
 
 
 class Slopes(NamedTuple):
@@ -111,20 +117,32 @@ class Sweep:
     stops: tuple[int, ...] = ()
 
     def run(self, data: Dataset) -> list[Mean]:
+        one_pass = not (self.normalised or self.weigher.is_estimated)
+        size = data.n_steps * self.weigher.n_policies
+        keep = not one_pass and data.client is None and size <= _KEPT_STEPS
         with np.errstate(over="ignore", invalid="ignore"):
-            one_pass = not (self.normalised or self.weigher.is_estimated)
-            known = self._plain_slopes() if one_pass else None
-            sums = self.gather(data, partial(self._sum, known), Sums.merge)
+            work = partial(self._sum, self._plain_slopes() if one_pass else None, keep)
+            sums = self.gather(data, work, Sums.merge)
             slopes = list(map(self._slopes, sums))
-            moments = [each.moments for each in sums if each.moments]
-            if not one_pass:
-                corrections = None
-                if self.weigher.is_estimated:
-                    found = self.gather(data, partial(self._dependence, slopes), Dependence.merge)
-                    corrections = [Corrections.of(self.weigher, each) for each in found]
-                work = partial(self._corrected_moments, slopes, corrections)
-                moments = self.gather(data, work, Moments.merge)
+            moments = [own.moments for own in sums if own.moments]
+            moments = moments or self._later_moments(data, sums, slopes)
             return list(map(self._mean, sums, slopes, moments))
+
+    def _later_moments(
+        self, data: Dataset, sums: list[Sums], slopes: list[Slopes]
+    ) -> list[Moments]:
+        def again(
+            work: Callable[[Terms], Result], merge: Callable[[Sequence[Result]], Result]
+        ) -> list[Result]:
+            if sums[0].kept:
+                return [_merge_work(work, merge, own.kept)[k] for k, own in enumerate(sums)]
+            return self.gather(data, work, merge)
+
+        corrections = None
+        if self.weigher.is_estimated:
+            found = again(partial(self._dependence, slopes), Dependence.merge)
+            corrections = [Corrections.of(self.weigher, own) for own in found]
+        return again(partial(self._corrected_moments, slopes, corrections), Moments.merge)
 
     def gather(
         self,
@@ -142,19 +160,13 @@ class Sweep:
         merge: Callable[[Sequence[Result]], Result],
         episodes: Episodes,
     ) -> list[Result]:
-        pending: list[list[Result]] = [[] for _ in range(self.weigher.n_policies)]
         # Wrong action probabilities can overflow the sums; the mean weight then shows it.
         with np.errstate(over="ignore", invalid="ignore"):
-            for terms in self._terms(episodes):
-                results = pending[terms.policy]
-                results.append(work(terms))
-                if len(results) == 16:
-                    results[:] = [merge(results)]
-            return list(map(merge, pending))
+            return list(_merge_work(work, merge, self._terms(episodes)).values())
 
     def _terms(self, episodes: Episodes) -> Iterator[Terms]:
         weigher, cuts = self.weigher, self.weigher.cuts
-        for block in rectangles(episodes, cuts.n_steps):
+        for block in rectangles(episodes, cuts.n_steps, *weigher.shape):
             steps, rewards, ended = weigher.read(block), block.rewards(), cuts.ended(block)
             if weigher.one_column:
                 rewards = (rewards @ self.gamma ** np.arange(block.width))[:, None]
@@ -163,19 +175,24 @@ class Sweep:
                 weights = weigher.weigh(steps, k)
                 if self.control:
                     baselines, payoffs = self.control.apply(steps, rewards, cuts, k)
-                paid, resting = weights.values * payoffs, weights.values[:, -1] * ended
-                yield Terms(k, steps, weights, paid, baselines, resting)
+                yield Terms(k, steps, weights, payoffs, baselines, weights.values[:, -1] * ended)
 
-    def _sum(self, known: Slopes | None, terms: Terms) -> Sums:
+    def _sum(self, known: Slopes | None, keep: bool, terms: Terms) -> Sums:
         (values, own_scale, totals), resting = terms.weights, terms.resting
         width, size = len(totals), self.weigher.n_columns + 1
         scale, by_step = np.full(size, own_scale[-1]), np.zeros((3, size))
         scale[:width] = own_scale
-        squares = np.einsum("et,et->t", values, values)
-        by_step[:, :width] = totals, squares, np.ones(len(values)) @ terms.paid
+        paid = values * terms.payoffs
+        by_step[:, :width] = (
+            totals,
+            np.einsum("et,et->t", values, values),
+            np.ones(len(paid)) @ paid,
+        )
         by_step[:2, width:] = [[resting.sum()], [resting @ resting]]
-        moments = known and Moments.of(self._influences(known, terms))
-        return Sums(scale, by_step, terms.baselines.sum(), moments)
+        moments = known and Moments.of(self._influences(known, terms, paid))
+        lean = Steps(terms.steps.block, np.empty(0, dtype=np.intp), None, terms.steps.cells, None)
+        kept = [terms._replace(steps=lean)] if keep else []
+        return Sums(scale, by_step, terms.baselines.sum(), moments, kept)
 
     def _plain_slopes(self) -> Slopes:
         steps = np.arange(self.weigher.n_columns)[:, None]
@@ -190,10 +207,10 @@ class Sweep:
         slopes = plain.slopes * ratio(self.n_episodes, weight)[:, None]
         return Slopes(slopes, sums.scale[:-1], ratio(paid, weight))
 
-    def _influences(self, slopes: Slopes, terms: Terms) -> Floats:
-        """(E, J)"""
+    def _influences(self, slopes: Slopes, terms: Terms, paid: Floats) -> Floats:
+        """(E, J) From the rectangle's weights times its payoffs."""
         on_paid, on_weights, on_resting = slopes.factors(terms)
-        influences = terms.paid @ on_paid
+        influences = paid @ on_paid
         if on_weights is not None and on_resting is not None:
             influences += terms.weights.values @ on_weights + terms.resting[:, None] * on_resting
         if self.control:
@@ -202,7 +219,7 @@ class Sweep:
 
     def _dependence(self, slopes: list[Slopes], terms: Terms) -> Dependence:
         on_paid, on_weights, on_resting = slopes[terms.policy].factors(terms)
-        parts = terms.paid * on_paid[:, -1]
+        parts = terms.weights.values * terms.payoffs * on_paid[:, -1]
         if on_weights is not None and on_resting is not None:
             parts += terms.weights.values * on_weights[:, -1]
             parts[:, -1] += terms.resting * on_resting[-1]
@@ -211,7 +228,8 @@ class Sweep:
     def _corrected_moments(
         self, slopes: list[Slopes], corrections: list[Corrections] | None, terms: Terms
     ) -> Moments:
-        influences = self._influences(slopes[terms.policy], terms)
+        paid = terms.weights.values * terms.payoffs
+        influences = self._influences(slopes[terms.policy], terms, paid)
         if corrections:
             influences[:, -1] += corrections[terms.policy].by_episode(terms.steps)
         return Moments.of(influences)
@@ -233,3 +251,18 @@ def _merge_each(
     merge: Callable[[Sequence[Result]], Result], parts: list[list[Result]]
 ) -> list[Result]:
     return [merge(own) for own in zip(*parts, strict=True)]
+
+
+def _merge_work(
+    work: Callable[[Terms], Result],
+    merge: Callable[[Sequence[Result]], Result],
+    all_terms: Iterable[Terms],
+) -> dict[int, Result]:
+    """The merged results of each policy, with only a few of them waiting at a time."""
+    pending: dict[int, list[Result]] = defaultdict(list)
+    for terms in all_terms:
+        results = pending[terms.policy]
+        results.append(work(terms))
+        if len(results) == 16:
+            results[:] = [merge(results)]
+    return {policy: merge(results) for policy, results in pending.items()}

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from offline_eval.arrays import Bools, Floats, ratio
+from offline_eval.arrays import Bools, Floats
 from offline_eval.data.episodes import Episodes
 from offline_eval.estimators.coverage import UNIDENTIFIED_SHARE
 from offline_eval.estimators.estimate import Estimate, student_quantile
@@ -103,7 +103,8 @@ class Judge:
             student_quantile(problem.confidence, np.array(finding.degrees)) * finding.stderr
         )
         # An outcome of this probability is often missing from the log: the "rule of three".
-        rare = -math.log1p(-problem.confidence) * self._at_stake(thinness, power=2)
+        discounts = problem.gamma ** (2 * np.arange(len(thinness)))
+        rare = -math.log1p(-problem.confidence) * float(np.average(thinness, weights=discounts))
         surprise = _times(min(rare, 1), _distances(self._returns_seen, value))
         stake = _distances(self._reach[:, 0], value)
         if finding.shrinks:
@@ -114,10 +115,10 @@ class Judge:
         low, high = min(least, value - noise), max(most, value + noise)
         return max(value - below, low), min(value + above, high)
 
-    def _at_stake(self, shares: Floats, power: int = 1) -> float:
+    def _at_stake(self, shares: Floats) -> float:
         """The largest of (C,) shares, where a rise at step t counts for only γ^t of itself."""
         rises = np.diff(np.maximum.accumulate(shares), prepend=0)
-        return float(rises @ self.problem.gamma ** (power * np.arange(len(shares))))
+        return float(rises @ self.problem.gamma ** np.arange(len(shares)))
 
     def _stranded(self, finding: Finding) -> float:
         beyond = self._n_steps < self.problem.horizon and finding.running > 1e-12
@@ -182,12 +183,13 @@ def _missing_mass(mass: Floats, thinness: Floats, n: int) -> Floats:
     """(C,) The share by which the mean weight is off, where that is more than chance.
 
     With many effective episodes a small shortfall is noise. With few it is the usual sign of
-    heavy weights that have not turned up, so less evidence is asked for.
+    heavy weights that have not turned up, so less evidence is asked for. The thresholds were set
+    on the thin logs of benchmarks/coverage.py.
     """
     noise = mass * np.sqrt(np.maximum(thinness - 1 / n, 0))
-    evidence = np.clip(-1.5 * np.log10(thinness) - 1, 0, 4.5)
-    short = (1 - mass) * (1 - mass > evidence * noise + 1e-4)
-    return np.asarray(np.where(mass - 1 > 5 * noise + 1e-4, 1 - ratio(1, mass), short))
+    evidence = np.clip(-2.5 * np.log10(thinness) - 2, 0, 4.5)
+    short = (1 - mass + noise) * (1 - mass > evidence * noise + 1e-4)
+    return np.asarray(np.where(mass - 1 > 5 * noise + 1e-4, 1 - 1 / np.maximum(mass, 1), short))
 
 
 def _notes(finding: Finding, missing: float, doubt: float) -> list[str]:

@@ -64,7 +64,7 @@ class Steps(NamedTuple):
     """What the weights of every policy need from a rectangle."""
 
     block: Rectangle
-    pairs: Ints | None  # (E, T); None on-policy
+    pairs: Ints  # (E, T)
     probs: Floats | None  # (E, T) μ(a|s); None where the tables already hold π / μ
     cells: Ints | None  # (E, T) where probabilities are counted
     factors: Floats | None  # (E, T) where episodes are cut short
@@ -84,6 +84,7 @@ class Weigher:
 
     policies: tuple[TabularPolicy, ...]  # none: the logger's own weights, ρ = 1
     tables: tuple[Floats, ...]  # π, or π / μ where one table gave all the actions
+    shape: tuple[int, int]  # (S, A)
     reads_probs: bool
     behavior: CountedBehavior | None
     counted_probs: Lookup | None
@@ -103,7 +104,10 @@ class Weigher:
             tables, reads_probs = tuple(ratio(table, logger.probs) for table in tables), False
         probs = behavior.probabilities() if behavior else None
         reweighs_cuts = reweighs_cuts and cuts.occur
-        return cls(policies, tables, reads_probs, behavior, probs, cuts, whole, reweighs_cuts)
+        shape = problem.data.n_states, problem.data.n_actions
+        return cls(
+            policies, tables, shape, reads_probs, behavior, probs, cuts, whole, reweighs_cuts
+        )
 
     @property
     def n_policies(self) -> int:
@@ -136,9 +140,7 @@ class Weigher:
 
     def read(self, block: Rectangle) -> Steps:
         factors = self.cuts.factors(block) if self.reweighs_cuts else None
-        if not self.policies:
-            return Steps(block, None, None, None, factors)
-        pairs = block.pairs(*self.tables[0].shape[-2:])
+        pairs = block.pairs()
         logged, probs, cells = block.episodes.action_probs, None, None
         if self.reads_probs and logged is not None:
             probs = block.column(logged)
@@ -154,7 +156,7 @@ class Weigher:
     def ratios(self, steps: Steps, k: int) -> Floats:
         """(E, T) ρ_t of policy k, with anything in the padding."""
         block, pairs = steps.block, steps.pairs
-        if pairs is None:
+        if not self.policies:
             return np.ones((len(block.rows), block.width))
         ratios = block.look_up(self.tables[k], pairs)
         if steps.probs is not None:

@@ -1,0 +1,59 @@
+import math
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from plain_estimators import Run, dataset
+from scipy.stats import binom
+
+import offline_eval as oe
+from offline_eval.envs.random_mdp import random_mdp
+
+
+@pytest.mark.parametrize("n", [1, 5, 40])
+def test_holds_as_often_as_it_states_over_every_possible_log(n):
+    """One step. The target always takes the action that pays 1, and the logger a fifth of the time.
+
+    So every log in which the bound exceeds 1 is a failure, and their chances are binomial.
+    """
+    good, bad = Run([(0, 1, 1.0, 0.2)], True), Run([(0, 0, -1.0, 0.8)], True)
+    logs = (dataset([good] * k + [bad] * (n - k), 1, 2, horizon=1) for k in range(n + 1))
+    bounds = [oe.lower_bound(d, [[0, 1]], confidence=0.8, reward_range=(-1, 9)) for d in logs]
+    assert bounds == sorted(bounds)
+    assert bounds[0] == -1
+    assert binom.pmf(np.arange(n + 1), n, 0.2) @ np.greater(bounds, 1) <= 0.2
+
+
+def test_is_within_a_few_standard_errors_with_ample_data():
+    mdp = random_mdp(4, 2, 5, end_prob=0.2, reward_offset=-0.5)
+    target = np.tile([0.3, 0.7], (4, 1))
+    data = oe.collect(mdp, np.full((4, 2), 0.5), 50_000, seed=0)
+    # A gain is at most 5 times its weight, whose mean square is at most 1.16^5.
+    stderr = math.sqrt(25 * 1.16**5 / 50_000)
+    assert 0 < mdp.value(target, 0.9) - oe.lower_bound(data, target, 0.9) < 3 * stderr
+
+
+def test_needs_no_markov_states():
+    env = gym.make("OfflineEval/ModelFail-v0").unwrapped
+    data = oe.collect(env, env.behavior_policy, 20_000, seed=0)
+    assert -1.2 < oe.lower_bound(data, env.target_policy, reward_range=(-1, 1)) < 0.12 - 0.88
+
+
+def test_a_cut_episode_earns_the_least_and_a_terminated_one_nothing():
+    for terminated, value in ((True, 1), (False, 1 - 2 * 3)):
+        data = dataset([Run([(0, 0, 1.0, 1.0)], terminated)] * 10_000, 1, 1, horizon=4)
+        assert value - 0.02 < oe.lower_bound(data, [[1]], reward_range=(-2, 1)) < value
+
+
+@pytest.mark.parametrize(
+    ("with_probs", "reward_range", "message"),
+    [
+        (False, (0, 1), "needs the logger's action probabilities"),
+        (True, None, "needs the lowest reward that a step can pay"),
+        (True, (-math.inf, 1), r"declare it with reward_range.*\(-inf, 1.0\)"),
+    ],
+)
+def test_refuses_where_nothing_can_be_guaranteed(with_probs, reward_range, message):
+    data = dataset([Run([(0, 0, 1.0, 1.0)], True)], 1, 1, with_probs=with_probs)
+    with pytest.raises(oe.InputError, match=message):
+        oe.lower_bound(data, [[1]], reward_range=reward_range)

@@ -1,0 +1,111 @@
+import math
+from dataclasses import replace
+
+import gymnasium as gym
+import numpy as np
+import pytest
+
+import offline_eval as oe
+from offline_eval.data.episodes import concatenate
+from offline_eval.data.metadata import Source
+from offline_eval.envs.random_mdp import random_mdp
+from offline_eval.estimators.registry import ESTIMATORS, estimator_named
+
+WEIGHTED = [oe.IS, oe.WIS, oe.PDIS, oe.WPDIS, oe.DR, oe.WDR, oe.MAGIC]
+OFF_POLICY = [*WEIGHTED, oe.SMIS, oe.SplitTMIS, oe.DoubleRL]
+EVEN, LEANING = np.full((4, 2), 0.5), np.tile([0.4, 0.6], (4, 1))
+
+
+def holds(result, truth):
+    return result.interval[0] <= truth <= result.interval[1]
+
+
+def relogged(data, probs, **changes):
+    """The log with a "table" of its logger, with "logged" probabilities, or with "none"."""
+    episodes = replace(concatenate(list(data.blocks(probs == "logged"))), **changes)
+    sources = data.metadata.sources if probs == "table" else (Source("", None, probs == "logged"),)
+    return oe.Dataset.from_episodes(replace(data.metadata, sources=sources), episodes)
+
+
+@pytest.mark.parametrize("estimator", OFF_POLICY)
+@pytest.mark.parametrize("probs", ["table", "logged", "none"])
+def test_an_action_that_the_logger_never_takes_is_not_identified(estimator, probs):
+    mdp, behavior = random_mdp(4, 2, 3), EVEN.copy()
+    behavior[2] = 1, 0
+    result = estimator().evaluate(relogged(oe.collect(mdp, behavior, 2000, seed=0), probs), LEANING)
+    assert math.isnan(result.value)
+    assert holds(result, mdp.value(LEANING))
+    assert str(result.gaps[0]) == "state 2, action 1"
+    assert "not identified" in result.notes[-1]
+
+
+@pytest.mark.parametrize("estimator", OFF_POLICY)
+@pytest.mark.parametrize("env", ["FrozenLake-v1", "CliffWalkingSlippery-v1"])
+def test_collapsed_weights_give_no_narrow_interval(estimator, env):
+    mdp = oe.TabularMDP.from_env(env, 100)
+    behavior, target = (oe.TabularPolicy.epsilon_greedy(mdp.optimal_q()[0], e) for e in (0.5, 0))
+    result = estimator().evaluate(oe.collect(mdp, behavior, 200, seed=0), target)
+    assert holds(result, mdp.value(target))
+
+
+def test_a_reward_that_ends_the_episode_is_allowed_for_once():
+    mdp = oe.TabularMDP.from_env("FrozenLake-v1")
+    data = oe.collect(mdp, np.full((16, 4), 0.25), 1000, seed=0)
+    result = oe.PDIS().evaluate(data, mdp.optimal_policy())
+    assert result.interval == pytest.approx((0, 1))
+    assert "may be missing from the log" in result.notes[0]
+
+
+def test_discounting_makes_a_late_collapse_harmless():
+    mdp = random_mdp(4, 2, 1000)
+    data = oe.collect(mdp, EVEN, 300, seed=0)
+    result = oe.WPDIS().evaluate(data, LEANING, 0.8)
+    assert result.effective_sample_size < 5
+    assert holds(result, mdp.value(LEANING, 0.8))
+    assert result.interval[1] - result.interval[0] < 5 * result.stderr
+
+
+@pytest.mark.parametrize("estimator", [*WEIGHTED, oe.SMIS, oe.MonteCarlo])
+@pytest.mark.parametrize("limit_flagged", [False, True])
+def test_a_horizon_beyond_the_log(estimator, limit_flagged):
+    mdp = random_mdp(4, 2, 30, reward_offset=1)
+    data = oe.collect(mdp, EVEN, 300, seed=0, horizon=10)
+    data = relogged(data, "table", terminated=np.full(300, limit_flagged))
+    result = estimator().evaluate(data, EVEN, horizon=30)
+    assert math.isnan(result.value)
+    assert holds(result, mdp.value(EVEN))
+    assert "outlast the log's 10 steps" in result.notes[-1]
+    discounted = estimator().evaluate(data, EVEN, 0.5, horizon=30)
+    assert abs(discounted.value - mdp.value(EVEN, 0.5)) < 4 * discounted.stderr
+
+
+def test_probabilities_that_cannot_be_right_are_pointed_out():
+    mdp = random_mdp(4, 2, 5)
+    data = relogged(oe.collect(mdp, EVEN, 500, seed=0), "logged", action_probs=np.full(2500, 0.4))
+    result = oe.PDIS().evaluate(data, LEANING)
+    assert "where it should be 1" in result.notes[0]
+    assert holds(result, mdp.value(LEANING))
+
+
+@pytest.mark.parametrize("probs", ["table", "none"])
+def test_wdr_is_honest_on_fifty_episodes_that_are_not_markov(probs):
+    env = gym.make("OfflineEval/ModelFail-v0").unwrapped
+    logs = (oe.collect(env, env.behavior_policy, 50, seed=seed) for seed in range(40))
+    results = [oe.WDR().evaluate(relogged(data, probs), env.target_policy) for data in logs]
+    assert sum(holds(result, 0.12 - 0.88) for result in results) >= 36
+
+
+def test_ample_data_gives_intervals_of_the_right_width():
+    mdp, runs = random_mdp(4, 2, 4, end_prob=0.1, reward_std=0.5), 60
+    logs = [oe.collect(mdp, EVEN, 1000, seed=seed) for seed in range(runs)]
+    for estimator in (oe.WIS, oe.WDR, oe.SMIS, oe.DoubleRL):
+        results = [estimator().evaluate(data, LEANING) for data in logs]
+        errors = [(r.value - mdp.value(LEANING)) / (np.ptp(r.interval) / 3.92) for r in results]
+        assert np.sqrt(np.mean(np.square(errors))) == pytest.approx(1, abs=3 / np.sqrt(2 * runs))
+
+
+def test_estimators_by_name():
+    assert all(type(estimator_named(name.lower())) is kind for name, kind in ESTIMATORS.items())
+    assert estimator_named("monte-carlo").name == "MonteCarlo"
+    with pytest.raises(oe.InputError, match="no estimator 'FQI'; choose from TMIS, MonteCarlo, IS"):
+        estimator_named("FQI")
