@@ -45,14 +45,7 @@ class CountedModel(Process):
     visits: tuple[Floats, ...]
     support: tuple[Floats, ...]
     imputes: bool
-
-    @property
-    def pooling(self) -> str:
-        """How far counts are shared across steps: "all", "none" or "stretches"."""
-        count = len(self.stretches)
-        if count == self.horizon or (count > 2 and self.first_steps[-1] == count - 1):
-            return "none"
-        return "all" if count == 1 else "stretches"
+    pooling: str  # how far counts are shared across steps: "all", "stretches" or "none"
 
     @cached_property
     def logged_shares(self) -> tuple[Floats, ...]:
@@ -190,17 +183,27 @@ def _count_model(
         stretches.append(_count_stretch(own, stand_ins, counts.n_states, counts.n_actions))
     dynamics, visits, support = zip(*stretches, strict=True)
     start = np.append(counts.starts, 0) / counts.starts.sum()
-    return CountedModel(start, dynamics, first_steps, horizon, visits, support, unseen == "impute")
+    shared = "all" if len(first_steps) == 1 else "stretches"
+    if len(first_steps) >= counts.n_steps and (len(first_steps) > 1 or horizon == 1):
+        shared = "none"
+    imputes = unseen == "impute"
+    return CountedModel(start, dynamics, first_steps, horizon, visits, support, imputes, shared)
 
 
 def _borrowed(own: Tally, whole: Tally, radix: int, span: tuple[float, float]) -> Tally:
-    """The whole log's outcomes for the pairs that a stretch lacks, at its level of reward."""
-    pair, own_pair = whole.keys // radix, own.keys // radix
-    firsts, cell = runs(pair)
-    usual = sum_by(cell, whole.visits * whole.mean, 0) / sum_by(cell, whole.visits, 0)
-    excess = own.visits @ (own.mean - usual[pair[firsts].searchsorted(own_pair)])
-    lacking = whole.select(~np.isin(pair, own_pair))
-    return lacking._replace(mean=(lacking.mean + ratio(excess, own.visits.sum())).clip(*span))
+    """The whole log's outcomes for the pairs that a stretch lacks.
+
+    Their rewards follow the line that best predicts the stretch's rewards from the whole log's.
+    """
+    lacking = whole.select(~np.isin(whole.keys // radix, own.keys // radix))
+    usual = whole.mean[whole.keys.searchsorted(own.keys)]
+    if np.array_equal(usual, own.mean):
+        return lacking
+    weights = own.visits / own.visits.sum()
+    level, usual_level = weights @ own.mean, weights @ usual
+    lever = weights * (usual - usual_level) * (np.ptp(usual) > 0)
+    slope = ratio(lever @ (own.mean - level), lever @ (usual - usual_level), 1.0).clip(0, 1)
+    return lacking._replace(mean=(level + slope * (lacking.mean - usual_level)).clip(*span))
 
 
 def _count_stretch(own: Tally, stand_ins: list[Tally], n_states: int, n_actions: int) -> Stretch:

@@ -1,0 +1,99 @@
+import numpy as np
+import pytest
+from logs import columns, covers, epsilon_greedy, half_width, rebuilt, toy
+
+import offline_eval as oe
+
+UP, RIGHT, DOWN = 0, 1, 2
+KNOWLEDGE = ["table", "probabilities", "nothing"]
+
+
+def path(row):
+    """CliffWalking: up to this row, right along it, and down to the goal."""
+    actions = np.full((4, 12), UP)
+    actions[: row + 1], actions[:, -1] = RIGHT, DOWN
+    return oe.TabularPolicy.from_actions(actions.ravel(), 4)
+
+
+def knowing(data, what, **more):
+    table = data.metadata.sources[0].policy if what == "table" else None
+    probs = columns(data)["action_probs"] if what == "probabilities" else None
+    return rebuilt(data, behavior_policy=table, action_probs=probs, **more)
+
+
+@pytest.mark.parametrize("what", KNOWLEDGE)
+@pytest.mark.parametrize("episodes", [10, 1000])
+def test_leaving_a_deterministic_loggers_path_is_not_identified(what, episodes):
+    data = knowing(oe.collect(toy("CliffWalking-v1", 100), path(2), episodes, seed=0), what)
+    found = oe.evaluate(data, path(1))
+    assert np.isnan(found.value)
+    assert found.interval == (-np.inf, np.inf)
+    assert [(gap.state, gap.action, gap.share) for gap in found.gaps] == [("24", "0", 1.0)]
+    assert "not identified" in found.notes[-1]
+    # One known step, then either one cheap step to the end or 99 falls.
+    assert oe.evaluate(data, path(1), reward_range=(-100, -1)).interval == (-1 - 9900, -1 - 1)
+    assert oe.evaluate(data, path(2)).value == pytest.approx(-13)
+
+
+@pytest.mark.parametrize("what", KNOWLEDGE)
+@pytest.mark.parametrize(("chance", "identified"), [(0.01, True), (0.03, False)])
+def test_only_a_gap_that_matters_voids_the_value(what, chance, identified):
+    data = knowing(oe.collect(toy("CliffWalking-v1", 100), path(2), 200, seed=0), what)
+    target = path(2).probs.copy()
+    target[24] = [chance, 1 - chance, 0, 0]
+    found = oe.evaluate(data, target)
+    assert found.identified == identified
+    assert found.unseen_share == pytest.approx(chance)
+    assert covers(found, toy("CliffWalking-v1", 100).value(target))
+
+
+@pytest.mark.parametrize("what", KNOWLEDGE)
+def test_an_action_that_a_random_logger_never_takes_is_not_identified(what):
+    behavior = np.tile([1 / 3, 1 / 3, 1 / 3, 0], (16, 1))
+    data = knowing(oe.collect(toy("FrozenLake-v1"), behavior, 200, seed=0), what)
+    found = oe.evaluate(data, oe.TabularPolicy.uniform(16, 4))
+    assert not found.identified
+    assert {gap.action for gap in found.gaps} == {"3"}
+
+
+@pytest.mark.parametrize("what", KNOWLEDGE)
+def test_a_thin_log_is_imputed_and_widened(what):
+    taxi = toy("Taxi-v4", 50, is_rainy=True)
+    target = epsilon_greedy(taxi, 0.1)
+    data = knowing(oe.collect(taxi, epsilon_greedy(taxi, 0.5), 100, seed=0), what)
+    found = oe.evaluate(data, target, reward_range=(-10, 20))
+    assert found.unseen_share > 0.2
+    assert covers(found, taxi.value(target))
+    assert half_width(found) > 1.2 * 1.96 * found.stderr
+    assert found.worst_case[0] < found.interval[0] < found.interval[1] < found.worst_case[1]
+
+
+def test_a_gap_that_carries_the_target_gets_the_worst_case_even_if_the_logger_might_fill_it():
+    cliff = toy("CliffWalking-v1", 100)
+    data = oe.collect(cliff, 0.99 * path(2).probs + 0.0025, 60, seed=3)
+    diver = oe.TabularPolicy.from_actions(np.full(48, RIGHT), 4)
+    found = oe.evaluate(data, diver)
+    assert found.unseen_share == 1
+    assert covers(found, cliff.value(diver))
+
+
+def test_a_reward_that_never_turned_up_leaves_room_for_it():
+    def pulls(**more):
+        zeros, ones = np.zeros(200), np.ones(200)
+        steps = {"states": zeros, "actions": zeros, "rewards": zeros}
+        ends = {"lengths": ones, "terminated": ones}
+        return oe.Dataset.from_arrays(**steps, **ends, n_states=1, n_actions=1, **more)
+
+    # Clopper and Pearson's upper limit for no success in 200 trials.
+    upper = 1 - 0.025 ** (1 / 200)
+    assert oe.evaluate(pulls(reward_range=(0, 1)), [[1]]).interval == pytest.approx((0, upper), 0.1)
+    assert oe.evaluate(pulls(), [[1]]).interval == (-np.inf, np.inf)
+
+
+def test_a_lake_in_which_nobody_reached_the_goal_gives_no_confident_zero():
+    lake = toy("FrozenLake-v1")
+    target = epsilon_greedy(lake, 0)
+    logs = [oe.collect(lake, oe.TabularPolicy.uniform(16, 4), 60, seed=s) for s in range(30)]
+    found = [oe.evaluate(data, target) for data in logs if not columns(data)["rewards"].any()]
+    assert len(found) > 5
+    assert all(each.value == 0 and each.interval[1] > 0.5 for each in found)
