@@ -28,7 +28,7 @@ MAX_TEXT_BYTES = 1 << 28
 _CHUNK = 1 << 16
 # HDF5 checksums its own structures from the 1.10 layout on, but not text of variable length, nor
 # an attribute above 4 KB. So text has a fixed length, and long text goes into a dataset.
-LAYOUT = ("v110", "v110")
+_LAYOUT = ("v110", "v110")
 _LONGEST_ATTRIBUTE = 3_000
 _STEP_COLUMNS = ("states", "actions", "rewards", "action_probs")
 _EPISODE_COLUMNS = ("lengths", "terminated", "final_states", "sources")
@@ -64,8 +64,9 @@ class FilePart:
                 raise InputError("the file was replaced after it was loaded; load it again")
             columns = {}
             for name in _column_names(self.metadata, with_probs):
-                column = safe_hdf5.dataset(file, _place(name)) if changed else file[_place(name)]
-                columns[name] = column[self.steps if name in _STEP_COLUMNS else self.episodes]
+                column = _column(file, name) if changed else file[_place(name)]
+                rows = self.steps if name in _STEP_COLUMNS else self.episodes
+                columns[name] = safe_hdf5.read_rows(column, rows)
             return check_episodes(self.metadata, **columns, first=self.episodes.start)
 
 
@@ -89,7 +90,7 @@ def read(path: PathLike) -> Log:
     with safe_hdf5.open_hdf5(path) as file:
         metadata = _read_metadata(file)
         ids = _read_ids(file)
-        columns = {name: safe_hdf5.dataset(file, _place(name)) for name in _column_names(metadata)}
+        columns = {name: _column(file, name) for name in _column_names(metadata)}
         lengths, terminated = columns["lengths"], columns["terminated"]
         where = Path(path).resolve(), ids[-1], file.id.get_filesize(), without_tables(metadata)
         for name, column in columns.items():
@@ -99,8 +100,9 @@ def read(path: PathLike) -> Log:
         parts: list[Part] = []
         n_steps = 0
         for first in range(0, lengths.size, PART_STEPS):
-            sizes = check_lengths(metadata, lengths[first : first + PART_STEPS], first)
-            ended = terminated[first : first + PART_STEPS] != 0
+            rows = slice(first, first + PART_STEPS)
+            sizes = check_lengths(metadata, safe_hdf5.read_rows(lengths, rows), first)
+            ended = safe_hdf5.read_rows(terminated, rows) != 0
             offsets = np.concatenate(([0], sizes.cumsum()))
             if n_steps + offsets[-1] > columns["states"].size:
                 _check_shape("states", columns["states"], n_steps + int(offsets[-1]))
@@ -138,6 +140,10 @@ def totals(endings: Ints) -> Ints:
 
 def _place(name: str) -> str:
     return f"steps/{name}" if name in _STEP_COLUMNS else f"episodes/{name}"
+
+
+def _column(file: h5py.File, name: str) -> h5py.Dataset:
+    return safe_hdf5.dataset(file, _place(name), lazy=True)
 
 
 def _column_names(metadata: Metadata, with_probs: bool = True) -> list[str]:
@@ -187,7 +193,7 @@ def _write_columns(file: h5py.File, metadata: Metadata, parts: Sequence[Part]) -
 def create_file(stream: IO[bytes]) -> h5py.File:
     """A new file whose structures have checksums, and for which a full disk is a plain OSError."""
     # With a chunk cache, the write would fail as a dataset is closed, and HDF5 would crash.
-    return h5py.File(stream, "w", libver=LAYOUT, rdcc_nbytes=0)
+    return h5py.File(stream, "w", libver=_LAYOUT, rdcc_nbytes=0)
 
 
 def create_column(file: h5py.File, name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:

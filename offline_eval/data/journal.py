@@ -13,10 +13,9 @@ import struct
 import zlib
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from offline_eval.arrays import Ints
 from offline_eval.data import header, safe_hdf5
@@ -143,7 +142,7 @@ def scan(stream: BinaryIO) -> tuple[Run, list[Span]]:
             endings = count_endings(lengths, rows["state"][ends] == _TERMINATED)
             spans.append(Span(start, start + whole, endings))
             start += whole
-        if size - start >= span_bytes or not _are_steps(rows, run.metadata):
+        if size - start >= span_bytes or not _is_torn(content, run.metadata):
             raise _damaged(start, size)
     return run, spans
 
@@ -169,10 +168,13 @@ def _is_intact(content: bytes | memoryview) -> bool:
     return zlib.crc32(content, _RESIDUE) == _RESIDUE
 
 
-def _are_steps(rows: NDArray[Any], metadata: Metadata) -> bool:
-    """Whether rows could begin an episode, as those of an interrupted write do."""
-    states, actions = rows["state"], rows["action"].view("<u4")
-    return bool(((states < metadata.states.size) & (actions < metadata.actions.size)).all())
+def _is_torn(tail: bytes, metadata: Metadata) -> bool:
+    """Whether bytes are the start of an episode. A power failure can leave zeros after it."""
+    rows = np.frombuffer(tail, _ROW, len(tail.rstrip(b"\0")) // STEP.size)
+    probs = rows["prob"]
+    fine = (probs > 0) & (probs <= 1) if metadata.sources[0].logged_probs else np.isnan(probs)
+    fine &= (rows["state"] < metadata.states.size) & (rows["action"] < metadata.actions.size)
+    return bool(fine.all())
 
 
 def _damaged(start: int, stop: int) -> InputError:

@@ -26,7 +26,7 @@ def path(tmp_path):
 
 @settings(derandomize=True, deadline=None, max_examples=20)
 @given(
-    notes=st.text(),
+    notes=st.lists(st.integers(0, 0xDBFF).map(chr)).map("".join),
     rewards=st.lists(st.floats(allow_nan=False, allow_infinity=False), min_size=3, max_size=3),
 )
 @example(notes="a\0\ud800\0", rewards=[-128, 127, 0])
