@@ -45,8 +45,8 @@ class Allocation:
             flows[visit.step] = visit.flow.reshape(policy.shape[1:])
         return flows
 
-    def cost(self, policy: Floats) -> float:
-        return float(np.sum(self.demand.spread / self._visits(self.flows(policy))))
+    def cost(self, flows: Floats) -> float:
+        return float(np.sum(self.demand.spread / self._visits(flows)))
 
     def explore(self, policy: Floats, exploration: float) -> Floats:
         """The policy, but for this chance of an allowed action at random."""
@@ -100,7 +100,7 @@ class Allocation:
             return choices.reshape(-1, 1)
 
         recursions.backward(self._unpaid, 1.0, 1, choose)
-        return improved
+        return np.asarray(improved)
 
     def _worth(self, policy: Floats, exploration: float, gains: Floats, flows: Floats) -> Floats:
         """(1, S, A) How fast the cost falls with each probability of a stationary policy."""

@@ -2,23 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+import math
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from offline_eval.analysis.allocation import Allocation
-from offline_eval.analysis.setting import Demand, Setting, Targets, settle
+from offline_eval.analysis.setting import Demand, Setting, Targets, normalised, settle
 from offline_eval.arrays import Bools, Floats, ratio
 from offline_eval.data.dataset import Dataset
 from offline_eval.errors import InputError, check_fraction
 from offline_eval.tabular.mdp import TabularMDP
 from offline_eval.tabular.policy import TabularPolicy
+from offline_eval.tabular.recursions import Process
 
 # The share of the bound that is given up for covering the targets, and again for exploring.
 _CONCESSION = 0.003
-_MOST_EXPLORATION = 0.02
+_MOST_EXPLORATION = 0.01
+# In a log of this many episodes, a target's episode should meet no more unseen pairs than in its
+# own log, times the ratio, plus the share.
+_MODEST_LOG, _UNSEEN_RATIO, _UNSEEN_SHARE = 1000, 1.25, 0.01
 # The share of the cost that asks for every pair to be seen, even one without variance.
 _COVERAGE = 1e-7
 # Steps are left out of the search once this share of the targets' weight remains.
@@ -70,15 +75,15 @@ def design_behavior(
         exploration = check_fraction("exploration", exploration)
     setting = settle(source, targets, gamma, horizon)
     mdp, count = setting.mdp, len(setting.targets)
-    demand = _mean_demand(setting, stationary)
-    wanted = sum(map(mdp.occupancy, setting.targets), start=np.zeros(1)) / count
+    demand, wanted = _mean_demand(setting, stationary), setting.target_flows()
     allowed = _allowed(setting, forbidden, wanted, stationary_policy)
-    whole = Allocation(mdp, demand, ratio(allowed, allowed.sum(axis=-1, keepdims=True)))
-    table = whole.policy_of(wanted, whole.even)
+    whole = Allocation(mdp, demand, normalised(allowed))
+    table = whole.policy_of(wanted, _usual(setting, allowed))
     search = _search(whole, wanted)
     steps = len(search.even)
-    slack = _CONCESSION if setting.pilot is None else _CONCESSION + _doubted(demand)
-    found, exploration = _design(search, table[:steps], exploration, slack)
+    baseline = demand.bound(wanted)
+    distrust = _distrust(setting, wanted, baseline)
+    found, exploration = _design(search, table[:steps], exploration, distrust)
     table = whole.explore(table, exploration)
     table[:steps] = found
     probs = table[0] if stationary_policy else table
@@ -87,7 +92,7 @@ def design_behavior(
             probs[..., : setting.states.size, :], states=setting.states, actions=setting.actions
         ),
         bound=demand.bound(whole.flows(table)),
-        baseline_bound=demand.bound(wanted),
+        baseline_bound=baseline,
         expected_return=mdp.value(probs, setting.gamma),
         baseline_return=sum(mdp.value(each, setting.gamma) for each in setting.targets) / count,
         exploration=exploration,
@@ -97,27 +102,74 @@ def design_behavior(
 
 
 def _design(
-    search: Allocation, follow: Floats, exploration: float | None, slack: float
+    search: Allocation, follow: Floats, exploration: float | None, distrust: float
 ) -> tuple[Floats, float]:
     """Minimise the cost, then give a little of it up to follow the targets and to explore."""
     best = search.minimise(follow, exploration or 0.0)
-    own, followed = search.flows(best), search.flows(search.explore(follow, exploration or 0.0))
+    follow = search.explore(follow, exploration or 0.0)
+    followed = search.flows(follow)
+    best += distrust * (follow - best)
+    own = search.flows(best)
+    best = search.policy_of(own + _share_to_follow(search, own, followed) * (followed - own), best)
+    if exploration is None:
+        exploration, limit = _MOST_EXPLORATION, search.cost(search.flows(best)) * (1 + _CONCESSION)
+        while search.cost(search.flows(search.explore(best, exploration))) > limit:
+            exploration /= 2
+        best = search.explore(best, exploration)
+    return best, exploration
 
-    def blend(share: float) -> Floats:
-        return search.policy_of((1 - share) * own + share * followed, best)
 
-    def afford(change: Callable[[float], Floats], amount: float, slack: float) -> float:
-        limit = search.cost(change(0.0)) * (1 + slack)
-        while search.cost(change(amount)) > limit:
-            amount /= 2
-        return amount
+def _share_to_follow(search: Allocation, own: Floats, followed: Floats) -> float:
+    """The share of episodes that should go where the targets do.
 
-    # The bound is content to see a pair that has no variance almost never. A real log is not.
-    blended = blend(afford(blend, 1.0, slack))
-    if exploration is not None:
-        return blended, exploration
-    exploration = afford(lambda e: search.explore(blended, e), _MOST_EXPLORATION, _CONCESSION)
-    return search.explore(blended, exploration), exploration
+    The bound is content to see a pair that has no variance almost never. A real log has to see
+    it, so the share is as large as is cheap, and larger if a modest log would miss too much.
+    """
+    pooled, needed = _by_stretch(search.process, own), _by_stretch(search.process, followed)
+
+    def unseen(share: float) -> float:
+        return float(np.sum(needed * np.exp(-_MODEST_LOG * (pooled + share * (needed - pooled)))))
+
+    share, limit = 1.0, search.cost(own) * (1 + _CONCESSION)
+    tolerated = _UNSEEN_RATIO * unseen(1.0) + _UNSEEN_SHARE
+    while search.cost(own + share * (followed - own)) > limit and unseen(0.7 * share) < tolerated:
+        share *= 0.7
+    return share
+
+
+def _usual(setting: Setting, allowed: Bools) -> Floats:
+    """What the targets do on average, for states where a pilot does not show them to go."""
+    tables = (
+        target.probs[: setting.mdp.horizon if target.horizon else None]
+        for target in setting.targets
+    )
+    mean = sum(tables, start=np.zeros((1, 1, 1)))
+    if len(allowed) == 1:
+        mean = mean.sum(axis=0, keepdims=True)
+    return normalised((mean + 1e-300) * allowed)
+
+
+def _distrust(setting: Setting, wanted: Floats, baseline: float) -> float:
+    """How far to keep to the targets at every step, as a pilot may be too thin to know better.
+
+    It grows with the chance that a target's episode holds a start or a transition that the pilot
+    missed, which those seen exactly once estimate (Good, 1953), and with the width of the pilot's
+    intervals, measured against the noise of one episode.
+    """
+    mdp, pilot = setting.mdp, setting.pilot
+    if pilot is None:
+        return 0.0
+    surprises = mdp.start @ (mdp.start * pilot.problem.data.n_episodes < 1.5)
+    stretches = zip(mdp.stretches, pilot.visits, _by_stretch(mdp, wanted), strict=True)
+    for dynamics, visits, flow in stretches:
+        once = dynamics.prob * visits.ravel()[dynamics.cell] < 1.5
+        surprises += flow.ravel()[dynamics.cell] @ (dynamics.prob * once)
+    width = np.mean([(each.interval[1] - each.interval[0]) / 2 for each in pilot.estimates])
+    return 1 - math.exp(-1.5 * surprises - 3 * float(ratio(width**2, baseline, math.inf)))
+
+
+def _by_stretch(process: Process, flows: Floats) -> Floats:
+    return np.add.reduceat(flows, [first for first in process.first_steps if first < len(flows)])
 
 
 def _mean_demand(setting: Setting, stationary: bool) -> Demand:
@@ -127,11 +179,6 @@ def _mean_demand(setting: Setting, stationary: bool) -> Demand:
         terms = {name: getattr(mean, name) for name in ("start", "spread", "doubt", "weight")}
         mean = mean._replace(**{k: x + (getattr(own, k) - x) / count for k, x in terms.items()})
     return mean
-
-
-def _doubted(demand: Demand) -> float:
-    """The share of the on-policy bound that rests on pairs which the pilot barely saw."""
-    return float(ratio(*(ratio(x, demand.weight).sum() for x in (demand.doubt, demand.spread))))
 
 
 def _search(whole: Allocation, wanted: Floats) -> Allocation:
@@ -146,13 +193,14 @@ def _search(whole: Allocation, wanted: Floats) -> Allocation:
     # Where values differ only by round-off, the spread is noise and must not steer the search.
     cost = ratio(spread, visits).sum()
     spread *= ratio(cost > 1e-20 * _scale(whole) ** 2, cost)
-    spread += _COVERAGE * weight / ratio(weight, visits).sum()
+    spread += _COVERAGE * weight**2 / ratio(weight**2, visits).sum()
     process = replace(whole.process, horizon=steps)
     return Allocation(process, kept._replace(spread=spread), whole.even[:steps])
 
 
 def _scale(whole: Allocation) -> float:
-    return whole.process.horizon * max(abs(own.reward).max() for own in whole.process.stretches)
+    largest = max(float(abs(own.reward).max()) for own in whole.process.stretches)
+    return whole.process.horizon * largest
 
 
 def _allowed(
@@ -160,11 +208,11 @@ def _allowed(
 ) -> Bools:
     """(H or 1, S, A) Where the logging policy may act."""
     mdp = setting.mdp
-    allowed = np.ones(wanted.shape, dtype=bool)
+    allowed: Bools = np.ones(wanted.shape, dtype=bool)
     if forbidden is not None:
         allowed[:, : setting.states.size] = ~_mask(setting, forbidden)
     if stationary_policy:
-        allowed = allowed.all(axis=0, keepdims=True)
+        allowed = np.asarray(allowed.all(axis=0, keepdims=True))
     for step, state, action in np.argwhere((wanted > 0) & ~allowed)[:1]:
         raise InputError(
             f"a target takes the forbidden action {setting.actions.label(action)} in state "
@@ -172,7 +220,7 @@ def _allowed(
             "Take the action out of the target, or allow it"
         )
     if not allowed.any(axis=-1).all():
-        even = ratio(allowed, allowed.sum(axis=-1, keepdims=True))
+        even = normalised(allowed)
         try:
             mdp.check_policy(even[0] if stationary_policy else even)
         except InputError as error:

@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 from offline_eval.arrays import Floats, as_floats, ratio
 from offline_eval.errors import InputError, check_fraction
 from offline_eval.estimators.estimate import Estimate, normal_quantile
+from offline_eval.estimators.problem import Problem
 
 
 class Errors(NamedTuple):
@@ -22,7 +23,30 @@ class Errors(NamedTuple):
     cdf: Floats
     shortfall: Floats  # of E[max(x − return, 0)]
     variance: float
+    z: float
+    effective_size: float
+    unseen: float  # the share of episodes whose return may be quite another
+    allowance: tuple[float, float]  # how far they may move the mean down, and up
     limits: tuple[float, float]  # no return lies outside them
+
+    @classmethod
+    def around(
+        cls,
+        problem: Problem,
+        estimate: Estimate,
+        points: Floats,
+        *,
+        cdf: Floats,
+        shortfall: Floats,
+        variance: float,
+    ) -> Errors:
+        """These standard errors, and what the mean's interval allows for beyond its own."""
+        z, (low, high) = normal_quantile(problem.confidence), estimate.interval
+        margin = z * estimate.stderr
+        beyond = max(estimate.value - margin - low, 0), max(high - estimate.value - margin, 0)
+        least, most = (float(side[0]) for side in problem.return_range())
+        size, unseen = max(estimate.effective_sample_size, 1), estimate.unseen_share or 0.0
+        return cls(points, cdf, shortfall, variance, z, size, unseen, beyond, (least, most))
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,8 +117,8 @@ class ReturnDistribution:
         # only at the estimated quantile, allows for the quantile being elsewhere.
         masses = self._cumulative[1:-1] * np.diff(self.support)
         shortfall = np.concatenate(([0], masses.cumsum()))
-        margin = self._z * np.interp(self.support, self.errors.points, self.errors.shortfall)
-        below, above = self._allowance
+        margin = self.errors.z * np.interp(self.support, self.errors.points, self.errors.shortfall)
+        below, above = self.errors.allowance
         low = np.max(self.support - (shortfall + margin + below) / alpha)
         high = np.max(self.support - np.maximum(shortfall - margin - above, 0) / alpha)
         return max(float(low), least), min(float(high), most)
@@ -106,9 +130,10 @@ class ReturnDistribution:
             return self.variance, self.variance
         if not self.identified:
             return 0.0, (self.errors.limits[1] - self.errors.limits[0]) ** 2 / 4
-        factor = math.exp(self._z * min(float(ratio(self.errors.variance, self.variance)), 2))
-        # The standard deviation moves by at most the root mean square move of the returns.
-        unseen = math.sqrt(ratio(max(self._allowance) ** 2, self._unseen_share))
+        factor = math.exp(self.errors.z * min(float(ratio(self.errors.variance, self.variance)), 2))
+        # The standard deviation moves by at most the root mean square move of the returns, which
+        # is the move of their mean over the root of the share that moves.
+        unseen = max(self.errors.allowance) / math.sqrt(max(self.errors.unseen, 0.1))
         low = max(math.sqrt(self.variance / factor) - unseen, 0)
         return low**2, (math.sqrt(self.variance * factor) + unseen) ** 2
 
@@ -123,38 +148,19 @@ class ReturnDistribution:
     @cached_property
     def _band(self) -> tuple[Floats, Floats]:
         """(G + 1,) each: Wilson's interval around `_cumulative`, widened by the unseen."""
-        assert self.estimate is not None and self.errors is not None
+        assert self.errors is not None
         if not self.identified:
             return np.zeros(1), np.ones(1)
         share = self._cumulative
         stderr = np.interp(self.support, self.errors.points, self.errors.cdf)
         # z² over the size of a plain sample that would have this standard error.
-        pull = self._z**2 * ratio(np.append(0, stderr) ** 2, share * (1 - share))
-        pull[(share < 1e-9) | (share > 1 - 1e-9)] = self._z**2 / max(
-            self.estimate.effective_sample_size, 1
-        )
+        pull = self.errors.z**2 * ratio(np.append(0, stderr) ** 2, share * (1 - share))
+        pull[(share < 1e-9) | (share > 1 - 1e-9)] = self.errors.z**2 / self.errors.effective_size
         centre = (share + pull / 2) / (1 + pull)
-        margin = np.sqrt(pull * share * (1 - share) + pull**2 / 4) / (1 + pull) + self._unseen_share
+        margin = np.sqrt(pull * share * (1 - share) + pull**2 / 4) / (1 + pull) + self.errors.unseen
         low = np.minimum.accumulate(np.minimum(centre - margin, share)[::-1])[::-1]
         high = np.maximum.accumulate(np.maximum(centre + margin, share))
         return low.clip(0, 1), high.clip(0, 1)
-
-    @property
-    def _z(self) -> float:
-        assert self.estimate is not None
-        return normal_quantile(self.estimate.confidence)
-
-    @property
-    def _unseen_share(self) -> float:
-        assert self.estimate is not None
-        return self.estimate.unseen_share or 0.0
-
-    @property
-    def _allowance(self) -> tuple[float, float]:
-        """How far the interval of the mean reaches below and above its sampling error."""
-        assert self.estimate is not None
-        (low, high), margin = self.estimate.interval, self._z * self.estimate.stderr
-        return max(self.mean - margin - low, 0), max(high - self.mean - margin, 0)
 
     def _position(self, x: ArrayLike) -> Any:
         returns = as_floats("x", x)

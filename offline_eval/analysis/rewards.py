@@ -6,12 +6,12 @@ The counts keep only a reward's mean and variance, so this takes its own pass ov
 from __future__ import annotations
 
 from dataclasses import replace
-from fractions import Fraction
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
+from offline_eval.analysis.lattice import common_unit
 from offline_eval.analysis.spectrum import split
 from offline_eval.arrays import Floats, Ints, group_keys, ranges, ratio, sum_by
 from offline_eval.data.counts import Tally, join_tallies
@@ -20,9 +20,7 @@ from offline_eval.data.episodes import Episodes
 from offline_eval.estimators.model import CountedModel, fit_model, hidden_step
 from offline_eval.tabular.dynamics import Dynamics
 
-_MAX_DENOMINATOR = 10_000
 _MAX_LEVELS = 1 << 14
-_SAMPLE_STEPS = 1 << 17
 _CONTINUOUS_OUTCOMES = 1 << 17  # sets how finely rewards without a common unit are binned
 
 
@@ -31,20 +29,6 @@ class RewardModel(NamedTuple):
 
     model: CountedModel
     rounding: float  # the variance that binning adds to a logged reward, on average
-
-
-def common_unit(values: Floats) -> float | None:
-    """The largest fraction of which all the values are whole multiples, if there is one."""
-    scale = 1
-    while scale <= _MAX_DENOMINATOR and abs(values).max() * scale < 2**53:
-        whole, rest = split(values, 1 / scale)
-        if not rest.any():
-            return (int(np.gcd.reduce(whole)) or scale) / scale
-        stray = Fraction(rest[rest.argmax()]).limit_denominator(_MAX_DENOMINATOR // scale)
-        if stray.denominator == 1:
-            break
-        scale *= stray.denominator
-    return None
 
 
 def fit_rewards(data: Dataset, horizon: int) -> RewardModel:
@@ -76,7 +60,7 @@ def fit_rewards(data: Dataset, horizon: int) -> RewardModel:
 def _levels(data: Dataset, model: CountedModel) -> Floats:
     """Ascending rewards. Each has a bin to itself, and so has the gap below it."""
     low, high = data.counts().reward_span
-    seen = np.append(data.sample(_SAMPLE_STEPS).rewards.astype(np.float64), (low, high))
+    seen = np.append(data.excerpt().rewards.astype(np.float64), (low, high))
     distinct = np.unique(seen)
     unit = common_unit(distinct)
     outcomes = sum(len(dynamics.cell) for dynamics in model.stretches)

@@ -8,10 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from offline_eval.arrays import Floats, Ints, ranges, ratio
+from offline_eval.arrays import Bools, Floats, Ints, ranges, ratio
 from offline_eval.data.dataset import Dataset
 from offline_eval.errors import InputError, check_fraction, check_horizon
-from offline_eval.estimators.tmis import TMIS as Default
+from offline_eval.estimators.default import Default
+from offline_eval.estimators.estimate import Estimate
 from offline_eval.estimators.model import CountedModel, fit_model
 from offline_eval.estimators.problem import Problem, pose
 from offline_eval.tabular import recursions
@@ -46,6 +47,14 @@ class Demand(NamedTuple):
         return self.start + float(ratio(self.spread, self.visits(flows)).sum())
 
 
+class Pilot(NamedTuple):
+    """The log behind a model."""
+
+    problem: Problem
+    visits: Floats  # (stretches, S, A)
+    estimates: list[Estimate]
+
+
 @dataclass(frozen=True, eq=False)
 class Setting:
     """A model and the targets in it. A pilot's model has one state more than its log."""
@@ -55,7 +64,11 @@ class Setting:
     gamma: float
     states: Space
     actions: Space
-    pilot: Problem | None = None
+    pilot: Pilot | None = None
+
+    def target_flows(self) -> Floats:
+        """(H, S, A) The targets' mean flow: that of logging each for an equal share of episodes."""
+        return sum(map(self.mdp.occupancy, self.targets), start=np.zeros(1)) / len(self.targets)
 
     def demand(
         self, target: TabularPolicy, minus: TabularPolicy | None = None, *, stationary: bool
@@ -83,9 +96,10 @@ class Setting:
         """A cell seen once shows no variance, so each gets one sight of the typical variance."""
         if self.pilot is None:
             return np.zeros_like(spread)
-        model = fit_model(self.pilot.data, self.pilot.horizon)
-        tables = [model.visit_table(stretch).ravel() for stretch in range(len(model.stretches))]
-        seen = np.maximum([tables[model.stretch_at(step)] for step in firsts], 1)
+        seen = self.pilot.visits[[self.mdp.stretch_at(step) for step in firsts]].reshape(
+            spread.shape
+        )
+        seen = np.maximum(seen, 1)
         shown = ratio(spread * (seen > 1), weight).sum()
         return np.asarray(ratio(shown, np.sum(weight * (1 - 1 / seen))) * weight**2 / seen)
 
@@ -104,12 +118,22 @@ def settle(
     pilot = pose(source, policies, gamma=gamma, horizon=horizon)
     data = pilot.data
     _check_size(pilot.horizon, data.n_states, data.n_actions)
-    for estimate in Default().estimate(pilot):
+    estimates = Default().estimate(pilot)
+    for estimate in estimates:
         if estimate.pooling is None:
             raise InputError(f"a plan needs Markov states. {' '.join(estimate.notes)}")
-    mdp = complete(fit_model(data, pilot.horizon))
-    checked = tuple(map(padded, pilot.policies))
-    return Setting(mdp, checked, pilot.gamma, data.metadata.states, data.metadata.actions, pilot)
+    model = fit_model(data, pilot.horizon)
+    seen = np.array([model.visit_table(stretch) for stretch in range(len(model.stretches))])
+    checked, spaces = (
+        tuple(map(padded, pilot.policies)),
+        (data.metadata.states, data.metadata.actions),
+    )
+    return Setting(complete(model), checked, pilot.gamma, *spaces, Pilot(pilot, seen, estimates))
+
+
+def normalised(weights: Floats | Bools) -> Floats:
+    """Scale each state's weights to probabilities. A state that has none stays undefined."""
+    return ratio(weights, weights.sum(axis=-1, keepdims=True))
 
 
 def over_horizon(mdp: TabularMDP, horizon: int | None) -> TabularMDP:

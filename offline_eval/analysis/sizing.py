@@ -10,21 +10,22 @@ from __future__ import annotations
 import math
 import numbers
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from statistics import NormalDist
 from typing import NamedTuple
 
 import numpy as np
 
+from offline_eval.analysis.compare import compare_posed
 from offline_eval.analysis.rewards import fit_rewards
-from offline_eval.analysis.setting import Setting, Targets, complete, padded, settle
+from offline_eval.analysis.setting import Setting, Targets, complete, normalised, padded, settle
 from offline_eval.arrays import Floats, ratio
 from offline_eval.data.dataset import Dataset
 from offline_eval.errors import InputError, check_fraction
 from offline_eval.estimators.coverage import never_taken
 from offline_eval.estimators.estimate import normal_quantile
-from offline_eval.estimators.model import fit_model
+from offline_eval.estimators.model import fit_model, partition_of
 from offline_eval.estimators.problem import Problem, pose
 from offline_eval.estimators.tmis import TMIS
 from offline_eval.recording.collect import Collector
@@ -38,6 +39,11 @@ _REPEATED_STEPS = 300_000  # a small log's width varies, so several are drawn, u
 _MOST_REPEATS = 7
 _MOST_ROUNDS = 10
 _TOLERANCE = 0.04
+_TYPICAL = 0.2  # a p-value of stationarity
+
+
+class NeverEnoughError(InputError):
+    """No log of this policy would meet the goal."""
 
 
 class _Trial(NamedTuple):
@@ -67,18 +73,21 @@ def episodes_needed(
     `power` (0.8) or `difference` (that of the values in the model): enough to tell two targets
     apart. `behavior` is by default the pilot's own policy or, in a true model, the targets'.
     """
-    z = normal_quantile(check_fraction("confidence", confidence, closed=False))
+    confidence = check_fraction("confidence", confidence, closed=False)
     if (half_width is None) == (power is None and difference is None):
         raise InputError("give either half_width, or power or difference to compare two policies")
     setting = settle(source, targets, gamma, horizon)
+    logger = _behavior(setting, behavior)
     if half_width is not None:
-        goal, extra = _check_positive("half_width", half_width), None
-    else:
-        power = 0.8 if power is None else check_fraction("power", power, closed=False)
-        if power < 0.5:
-            raise InputError(f"power must be at least 0.5, not {power!r}")
-        goal, extra = _difference(setting, difference), NormalDist().inv_cdf(power)
-    return _Rehearsal(setting, _behavior(setting, behavior), confidence, extra).size(goal, z)
+        goal = _check_positive("half_width", half_width)
+        return _Rehearsal(setting, logger, confidence, None).size(goal, normal_quantile(confidence))
+    power = 0.8 if power is None else check_fraction("power", power, closed=False)
+    if power < 0.5:
+        raise InputError(f"power must be at least 0.5, not {power!r}")
+    setting, goal = _contrast(setting, difference)
+    # The six intervals of a comparison of two policies hold at once.
+    z = normal_quantile(confidence ** (1 / 6)) + NormalDist().inv_cdf(power)
+    return _Rehearsal(setting, logger, confidence, power).size(goal, z)
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,12 +97,17 @@ class _Rehearsal:
     setting: Setting
     behavior: TabularPolicy
     confidence: float
-    extra: float | None  # to compare: the standard errors beyond the interval that give the power
+    power: float | None  # None: the goal is a half-width
 
     def size(self, goal: float, z: float) -> int:
-        """The number of episodes whose width is `goal`."""
-        z += self.extra or 0.0
+        """The number of episodes whose width is `goal`. In a large log it is z standard errors."""
         bound, doubt = self._bounds()
+        pilot = self.setting.pilot
+        if pilot and not bound and np.ptp(pilot.problem.data.counts().reward_span) == 0:
+            raise InputError(
+                "every step of the pilot has the same reward, so it shows nothing of the "
+                "variance: log a larger pilot"
+            )
         most = max(int(_MOST_STEPS / self._flows.sum()), 2 * _LEAST_EPISODES)
 
         def width(trial: _Trial) -> float:
@@ -104,7 +118,7 @@ class _Rehearsal:
         if episodes is not None:
             return episodes
         if not math.isfinite(trial.width):
-            raise InputError(
+            raise NeverEnoughError(
                 f"even {most:,} episodes of this logging policy leave the interval unbounded: "
                 "log with one that follows the targets more closely (see design_behavior)"
             )
@@ -114,13 +128,13 @@ class _Rehearsal:
         linear, square = z**2 * bound, max(width(trial) ** 2 - z**2 * bound / most, 0) * most**2
         needed = (linear / goal + math.hypot(linear / goal, 2 * math.sqrt(square))) / (2 * goal)
         if not needed < 1e18:
-            raise InputError(f"a width of {goal:g} would take more than 10^18 episodes")
+            raise NeverEnoughError(f"a width of {goal:g} would take more than 10^18 episodes")
         return math.ceil(needed)
 
     def _bounds(self) -> tuple[float, float]:
         """The largest of the pooled bounds, and the part of it that allows for a thin pilot."""
         setting, bounds = self.setting, []
-        pairs = [(t, None) for t in setting.targets] if self.extra is None else [setting.targets]
+        pairs = [(t, None) for t in setting.targets] if self.power is None else [setting.targets]
         for target, minus in pairs:
             demand = setting.demand(target, minus, stationary=True)
             visits = demand.visits(self._flows)
@@ -130,11 +144,11 @@ class _Rehearsal:
             bounds.append((demand.bound(self._flows), float(ratio(demand.doubt, visits).sum())))
         return max(bounds)
 
-    def _uncovered(self, missed: Floats) -> InputError:
+    def _uncovered(self, missed: Floats) -> NeverEnoughError:
         states, actions = self.setting.states, self.setting.actions
         missed = missed.reshape(-1, actions.size)[: states.size]
         state, action = np.unravel_index(missed.argmax(), missed.shape)
-        return InputError(
+        return NeverEnoughError(
             f"no number of episodes will do: a target takes action {actions.label(int(action))} "
             f"in state {states.label(int(state))}, and the logging policy never does so there. "
             "Give another one (see design_behavior)"
@@ -142,20 +156,37 @@ class _Rehearsal:
 
     def _run(self, episodes: int) -> _Trial:
         repeats = int(np.clip(_REPEATED_STEPS / (episodes * self._flows.sum()), 1, _MOST_REPEATS))
-        trials = [self._once(episodes, np.random.default_rng(seed)) for seed in range(repeats)]
-        width, stderr, stretches = np.median([trial[1:] for trial in trials], axis=0)
+        repeats |= 1  # An odd number has a median.
+        rng = np.random.default_rng(0)
+        trials = [self._measure(self._draw(episodes, rng)) for _ in range(repeats)]
+        # A comparison has to succeed in most logs, and not just in a middling one.
+        width, stderr, stretches = np.quantile(trials, self.power or 0.5, axis=0, method="nearest")
         return _Trial(episodes, float(width), float(stderr), int(stretches))
 
-    def _once(self, episodes: int, rng: np.random.Generator) -> _Trial:
-        setting = self.setting
-        log = Dataset(self._collector.metadata, list(self._collector.blocks(episodes, rng)))
-        problem = pose(log, setting.targets, gamma=setting.gamma, confidence=self.confidence)
-        estimates = TMIS().estimate(problem)
-        stretches = len(estimates[0].stretches)
-        if not all(estimate.identified for estimate in estimates):
-            return _Trial(episodes, math.inf, math.inf, stretches)
-        width, stderr = max(((e.interval[1] - e.interval[0]) / 2, e.stderr) for e in estimates)
-        return _Trial(episodes, width + (self.extra or 0.0) * stderr, stderr, stretches)
+    def _draw(self, episodes: int, rng: np.random.Generator) -> Problem:
+        """A typical log: not one that seems to drift by chance, which widens its interval."""
+        mdp = self.setting.mdp
+        for _ in range(4):
+            log = Dataset(self._collector.metadata, list(self._collector.blocks(episodes, rng)))
+            if len(mdp.stretches) > 1 or partition_of(log, mdp.horizon).p_value > _TYPICAL:
+                break
+        return pose(log, self.setting.targets, gamma=self.setting.gamma, confidence=self.confidence)
+
+    def _measure(self, problem: Problem) -> tuple[float, float, int]:
+        stretches = len(fit_model(problem.data, problem.horizon).stretches)
+        if self.power is None:
+            found = [
+                ((e.interval[1] - e.interval[0]) / 2, e.stderr) for e in TMIS().estimate(problem)
+            ]
+        else:
+            gap = compare_posed(problem, ["better", "worse"]).difference("better", "worse")
+            # In a thin log, imputation makes two policies look more alike than they are.
+            shrinkage = max(_gap(self.setting) - gap.value - 1.5 * gap.stderr, 0)
+            margin = shrinkage + NormalDist().inv_cdf(self.power) * gap.stderr
+            found = [(gap.value - gap.interval[0] + margin, gap.stderr)]
+        if np.isnan(found).any():
+            return math.inf, math.inf, stretches
+        return *max(found), stretches
 
     @cached_property
     def _flows(self) -> Floats:
@@ -163,14 +194,13 @@ class _Rehearsal:
 
     @cached_property
     def _collector(self) -> Collector:
-        pilot = self.setting.pilot
-        if pilot is None:
+        if self.setting.pilot is None:
             return Collector(self.setting.mdp, self.behavior)
+        pilot = self.setting.pilot.problem
         mdp = complete(fit_rewards(pilot.data, pilot.horizon).model)
-        return Collector(mdp, self.behavior, reward_range=pilot.reward_range or _UNDECLARED)
-
-
-_UNDECLARED = (-math.inf, math.inf)
+        return Collector(
+            mdp, self.behavior, reward_range=pilot.reward_range or (-math.inf, math.inf)
+        )
 
 
 def _search(
@@ -206,14 +236,13 @@ def _behavior(setting: Setting, behavior: PolicyLike | None) -> TabularPolicy:
     mdp, pilot = setting.mdp, setting.pilot
     if pilot is not None:
         if behavior is None:
-            return mdp.check_policy(padded(_pilots_own(pilot)))
+            return mdp.check_policy(padded(_pilots_own(pilot.problem)))
         return mdp.check_policy(padded(align(as_policy(behavior), setting.states, setting.actions)))
     if behavior is not None:
         return mdp.check_policy(behavior)
     if len(setting.targets) == 1:
         return setting.targets[0]
-    flows = sum(map(mdp.occupancy, setting.targets), start=np.zeros(1))
-    return TabularPolicy(ratio(flows, flows.sum(axis=2, keepdims=True), 1 / mdp.n_actions))
+    return TabularPolicy(normalised(setting.target_flows()))
 
 
 def _pilots_own(pilot: Problem) -> TabularPolicy:
@@ -225,20 +254,26 @@ def _pilots_own(pilot: Problem) -> TabularPolicy:
     model = fit_model(data, pilot.horizon, "all")
     # An action that is only rare may be missing from a pilot, so each gets a little more.
     visits = (model.visit_table(0) + ~never_taken(data, model)(0) / data.n_actions)[:-1]
-    return TabularPolicy(ratio(visits, visits.sum(axis=1, keepdims=True)))
+    return TabularPolicy(normalised(visits))
 
 
-def _difference(setting: Setting, difference: float | None) -> float:
+def _contrast(setting: Setting, difference: float | None) -> tuple[Setting, float]:
+    """The setting with the better target first, and the difference to find."""
     if len(setting.targets) != 2:
         raise InputError(f"power and difference compare two policies, not {len(setting.targets)}")
+    gap = _gap(setting)
+    if gap < 0:
+        setting = replace(setting, targets=setting.targets[::-1])
     if difference is not None:
-        return _check_positive("difference", difference)
+        return setting, _check_positive("difference", difference)
+    if gap == 0:
+        raise InputError("both policies have the same value here: give the difference that matters")
+    return setting, abs(gap)
+
+
+def _gap(setting: Setting) -> float:
     first, second = (setting.mdp.value(target, setting.gamma) for target in setting.targets)
-    if math.isclose(first, second, rel_tol=1e-12):
-        raise InputError(
-            f"both policies have the value {first:g} here: give the difference that matters"
-        )
-    return abs(first - second)
+    return 0.0 if math.isclose(first, second, rel_tol=1e-12) else first - second
 
 
 def _check_positive(name: str, value: object) -> float:

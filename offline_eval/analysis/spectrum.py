@@ -124,7 +124,7 @@ class Returns:
             spectrum.append(self.process.start @ first[:-1])
         probs = lattice.masses(np.concatenate(spectrum))
         probs[probs < _ROUND_OFF] = 0
-        return probs / probs.sum()
+        return np.asarray(probs / probs.sum())
 
     def residuals(self, lattice: Lattice, outcomes: list[Ints], starts: Ints) -> Floats:
         """How the masses move with some outcomes of each stretch, then with some start states.

@@ -1,0 +1,206 @@
+"""`offline-eval plan`: which policy to log with, and for how many episodes."""
+
+import json
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple
+
+import typer
+
+from offline_eval.analysis.design import design_behavior
+from offline_eval.analysis.sizing import NeverEnoughError, episodes_needed
+from offline_eval.cli.options import (
+    EnvOptions,
+    Gamma,
+    Horizon,
+    Json,
+    Kind,
+    Overwrite,
+    PolicyKind,
+    parse_env_options,
+)
+from offline_eval.cli.simulate import _read_policy as read_policy
+from offline_eval.data.dataset import Dataset
+from offline_eval.data.loading import load_dataset
+from offline_eval.errors import InputError
+from offline_eval.files import check_writable
+from offline_eval.interop.policies import load_policy, save_policy
+from offline_eval.recording.collect import open_env
+from offline_eval.tabular.labels import labels_of
+from offline_eval.tabular.mdp import TabularMDP
+from offline_eval.tabular.policy import TabularPolicy
+from offline_eval.tabular.spaces import Space, as_space
+
+_LOGGERS = {
+    "designed": "the designed policy",
+    "targets": "the target",
+    "pilot": "the pilot's policy",
+    "behavior": "--behavior",
+}
+
+
+class _Source(NamedTuple):
+    model: TabularMDP | Dataset
+    policies: list[TabularPolicy]
+    states: Space
+    actions: Space
+
+
+def plan(
+    source: Annotated[str, typer.Argument(help="A Gymnasium id, or a pilot log.")],
+    policies: Annotated[
+        list[str], typer.Argument(metavar="POLICY...", help="The policies to be evaluated.")
+    ],
+    out: Annotated[Path | None, typer.Option(help="Save the logging policy to this file.")] = None,
+    half_width: Annotated[
+        float | None, typer.Option(help="Count the episodes for intervals this narrow.")
+    ] = None,
+    power: Annotated[
+        float | None, typer.Option(help="Count the episodes to tell two policies apart this often.")
+    ] = None,
+    difference: Annotated[
+        float | None, typer.Option(help="The difference to find; by default, the model's.")
+    ] = None,
+    behavior: Annotated[
+        str | None, typer.Option(help="Count the episodes for this logging policy too.")
+    ] = None,
+    stationary: Annotated[
+        bool, typer.Option("--stationary", help="Minimise the bound for pooled steps.")
+    ] = False,
+    stationary_policy: Annotated[
+        bool, typer.Option("--stationary-policy", help="Design one table for all steps.")
+    ] = False,
+    exploration: Annotated[
+        float | None, typer.Option(help="The chance of a random action; by default, what is cheap.")
+    ] = None,
+    forbid: Annotated[
+        list[str] | None,
+        typer.Option(metavar="[STATE:]ACTION", help="Never take this action. Repeat for several."),
+    ] = None,
+    confidence: Annotated[float, typer.Option(help="The level of the intervals.")] = 0.95,
+    policy_kind: PolicyKind = None,
+    option: EnvOptions = None,
+    horizon: Horizon = None,
+    gamma: Gamma = 1.0,
+    overwrite: Overwrite = False,
+    as_json: Json = False,
+) -> None:
+    """Design the logging policy that evaluates these policies best, and count the episodes."""
+    goal = {"half_width": half_width, "power": power, "difference": difference}
+    counts = any(value is not None for value in goal.values())
+    if behavior is not None and not counts:
+        raise InputError("--behavior needs a goal: give --half-width, --power or --difference")
+    if out is not None:
+        check_writable(out, overwrite=overwrite)
+    names = [*policies, behavior] if behavior else policies
+    opened = _open(source, names, policy_kind, option, horizon)
+    targets = opened.policies[: len(policies)]
+    design = design_behavior(
+        opened.model,
+        targets,
+        stationary=stationary,
+        stationary_policy=stationary_policy,
+        exploration=exploration,
+        forbidden=[_forbidden(text, opened) for text in forbid or ()],
+        gamma=gamma,
+        horizon=horizon,
+    )
+    loggers: dict[str, TabularPolicy | None] = {"designed": design.policy}
+    if isinstance(opened.model, TabularMDP):
+        loggers["targets"] = None
+        design = replace(design, policy=design.policy.with_spaces(opened.states, opened.actions))
+    else:
+        loggers |= {"targets": targets[0], "pilot": None} if len(targets) == 1 else {"pilot": None}
+    if behavior:
+        loggers["behavior"] = opened.policies[-1]
+    settings: dict[str, Any] = {"gamma": gamma, "horizon": horizon, "confidence": confidence}
+    episodes = {
+        name: _count(opened.model, targets, logger, goal | settings)
+        for name, logger in loggers.items()
+        if counts
+    }
+    if out is not None:
+        save_policy(design.policy, out, overwrite=overwrite)
+    found = {name: value for name, value in vars(design).items() if name != "policy"}
+    found |= {"saving": design.saving, "stationary": stationary, "episodes": episodes}
+    found |= {"source": source, **goal, "confidence": confidence, "out": out and str(out)}
+    print(json.dumps(found, allow_nan=False) if as_json else _as_text(found, len(targets)))
+
+
+def _open(
+    source: str,
+    names: Sequence[str],
+    kind: Kind | None,
+    options: list[str] | None,
+    horizon: int | None,
+) -> _Source:
+    if Path(source).is_file() or Path(source).suffix in (".h5", ".hdf5"):
+        if options:
+            raise InputError(f"--option is for an environment, and {source} is a log")
+        data = load_dataset(source)
+        states, actions = data.metadata.states, data.metadata.actions
+        read = [
+            load_policy(name, kind=kind.value if kind else None, states=states, actions=actions)
+            for name in names
+        ]
+        return _Source(data, read, states, actions)
+    with closing(open_env(source, horizon, **parse_env_options(options))) as env:
+        spaces = as_space(env.observation_space), as_space(env.action_space)
+        read = [read_policy(name, kind, env) for name in names]
+        return _Source(TabularMDP.from_env(env, horizon), read, *spaces)
+
+
+def _forbidden(text: str, source: _Source) -> Any:
+    """An action or a (state, action) pair. A model knows them by index, and a log by value."""
+
+    def find(what: str, label: str, space: Space) -> Any:
+        labels = labels_of(space)
+        if label not in labels:
+            raise InputError(f"--forbid {text}: there is no {what} {label!r} in {space}")
+        index = labels.index(label)
+        return index if isinstance(source.model, TabularMDP) else space.element(index)
+
+    state, colon, action = text.rpartition(":")
+    if not colon or text in labels_of(source.actions):
+        return find("action", text, source.actions)
+    return find("state", state, source.states), find("action", action, source.actions)
+
+
+def _count(
+    model: TabularMDP | Dataset,
+    targets: list[TabularPolicy],
+    logger: TabularPolicy | None,
+    options: dict[str, Any],
+) -> int | None:
+    try:
+        return episodes_needed(model, targets, logger, **options)
+    except NeverEnoughError:
+        return None
+
+
+def _as_text(found: dict[str, Any], n_targets: int) -> str:
+    loggers = _LOGGERS | ({"targets": "the targets in turn"} if n_targets > 1 else {})
+    rows = [
+        (loggers["designed"], f"{found['bound']:.4g}", f"{found['expected_return']:.4g}"),
+        (loggers["targets"], f"{found['baseline_bound']:.4g}", f"{found['baseline_return']:.4g}"),
+    ]
+    heading = ("Logging with", "n·variance", "own return")
+    lines = ["{:<22}{:>12}{:>12}".format(*row) for row in (heading, *rows)]
+    lines.append(
+        f"Predicted saving: {found['saving']:.3g} times fewer episodes for the same variance "
+        f"({'pooled' if found['stationary'] else 'per-step'} bound, horizon {found['horizon']}, "
+        f"gamma {found['gamma']:g})"
+    )
+    if found["episodes"]:
+        width = found["half_width"]
+        aim = f"a half-width of {width:g}" if width else f"a power of {found['power'] or 0.8:g}"
+        lines.append(f"\nEpisodes for {aim} at {100 * found['confidence']:g}% confidence")
+        for name, count in found["episodes"].items():
+            lines.append(
+                f"{loggers[name]:<22}{'never enough' if count is None else f'{count:,}':>12}"
+            )
+    if found["out"]:
+        lines.append(f"\nSaved the designed policy to {found['out']}")
+    return "\n".join(lines)
