@@ -36,6 +36,11 @@ class Difference:
         """How `first` does against `second`: "better", "worse" or "unclear"."""
         return "better" if self.interval[0] > 0 else "worse" if self.significant else "unclear"
 
+    def cells(self) -> tuple[str, str, str]:
+        """The value, the interval and the verdict as text."""
+        value, _, ends = measurement(self.value, self.stderr, self.interval)
+        return value, ends, self.verdict
+
 
 @dataclass(frozen=True, eq=False)
 class Comparison(Displayed):
@@ -95,15 +100,9 @@ class Comparison(Displayed):
             "minus the logging policy": [(x.first, x) for x in self.improvements],
             "difference": [(f"{x.first} minus {x.second}", x) for x in self.leading_differences()],
         }
+        header = ("value", f"{percent(self.confidence)} interval", "verdict")
         return [
-            Table(
-                (title, "value", "stderr", f"{percent(self.confidence)} interval", "verdict"),
-                [
-                    (name, *measurement(x.value, x.stderr, x.interval), x.verdict)
-                    for name, x in rows
-                ],
-                "<>>><",
-            )
+            Table((title, *header), [(name, *each.cells()) for name, each in rows], "<>><")
             for title, rows in tables.items()
             if rows
         ]

@@ -18,6 +18,7 @@ from offline_eval.estimators.pooling import Partition
 from offline_eval.estimators.problem import Problem, pose
 from offline_eval.tabular import recursions
 from offline_eval.tabular.policy import PolicyLike
+from offline_eval.tabular.spaces import Space
 
 THIN_VISITS = 5  # A pair that was logged fewer times, in its stretch of steps, is thin.
 _FEW_EPISODES = 10
@@ -65,23 +66,24 @@ class Diagnostics(Displayed):
     checks: tuple[Check, ...]  # coverage, effective sample size, stationarity, Markov
     weak_pairs: tuple[WeakPair, ...]
     coverage: Coverage
+    states: Space  # the rows of the coverage
+    actions: Space  # its columns
 
     @property
     def ok(self) -> bool:
         return all(check.ok for check in self.checks)
 
     def blocks(self) -> list[Block]:
-        weak = ["Where more data would help the most", self.weak_table()] if self.weak_pairs else []
-        return [*self.estimate.blocks(), "Checks", *(f"- {x}" for x in self.checks), *weak]
+        return [*self.estimate.blocks(), "Checks", *(f"- {x}" for x in self.checks), *self.advice()]
 
-    def weak_table(self) -> Table:
-        """The `weak_pairs`, the most uncertain first."""
+    def advice(self) -> list[Block]:
+        """The `weak_pairs` as a table, if there are any."""
         header = ("state", "action", "times logged", "uses an episode", "share of doubt")
         rows = [
             (x.state, x.action, f"{x.visits:,}", f"{x.uses:.2f}", f"{x.blame:.0%}")
             for x in self.weak_pairs
         ]
-        return Table(header, rows, "<<>>>")
+        return ["More data would help most here:", Table(header, rows, "<<>>>")] if rows else []
 
     def records(self) -> list[dict[str, Any]]:
         return [fields_of(check) for check in self.checks]
@@ -132,7 +134,8 @@ def diagnose_posed(problem: Problem, estimate: Estimate, *, default: bool = True
         _stationarity_check(partition_of(problem.data, problem.horizon), model),
         _markov_check(markov_test(problem.data, problem.horizon), estimate, default),
     )
-    return Diagnostics(estimate, checks, weak_pairs, coverage)
+    metadata = problem.data.metadata
+    return Diagnostics(estimate, checks, weak_pairs, coverage, metadata.states, metadata.actions)
 
 
 def _survey(problem: Problem, model: CountedModel) -> tuple[Coverage, Floats, float]:

@@ -107,7 +107,7 @@ def evaluate(
         page.check_ready(report, overwrite=overwrite)
     data = _load_logs(logs)
     spaces: dict[str, Any] = {"states": data.metadata.states, "actions": data.metadata.actions}
-    kind = policy_kind.value if policy_kind else None
+    kind: Any = policy_kind.value if policy_kind else None
     policies = [load_policy(path, kind=kind, **spaces) for path in saved.values()]
     with _cluster(scheduler) as client:
         problem = pose(
@@ -119,16 +119,24 @@ def evaluate(
             reward_range=reward_range,
             client=client,
         )
-        study = Assessment(problem, list(saved), estimators, bootstrap)
+        assessment = Assessment(problem, list(saved), estimators, bootstrap)
         bounds = {x: _bound(problem.only(k)) for k, x in enumerate(saved) if guarantee}
         if as_json:
             paths = {"files": {name: str(path) for name, path in saved.items()}}
-            print(json.dumps(as_dict(study, bounds, risk=risk) | paths, indent=2, allow_nan=False))
+            print(
+                json.dumps(
+                    as_dict(assessment, bounds, risk=risk) | paths, indent=2, allow_nan=False
+                )
+            )
         else:
             renamed = [f"- {x} is {path}" for x, path in saved.items() if x != path.stem]
-            print(as_text([*summary(study, bounds, risk=risk), "Files" * bool(renamed), *renamed]))
+            print(
+                as_text(
+                    [*summary(assessment, bounds, risk=risk), "Files" * bool(renamed), *renamed]
+                )
+            )
         if report is not None:
-            page.write_page(study, report, [x.name for x in logs], bounds, overwrite=overwrite)
+            page.write_page(assessment, report, [x.name for x in logs], bounds, overwrite=overwrite)
             typer.echo(as_text([f"Wrote {report}"]), err=True)
 
 

@@ -101,14 +101,14 @@ def named_notes(notes: Iterable[tuple[str, Iterable[str]]]) -> list[Block]:
     for name, own in notes:
         for note in own:
             owners.setdefault(note, []).append(name)
-    return [f"- {some_of(names)}: {note}" for note, names in owners.items()]
+    return [f"- {some_of(names, 12)}: {note}" for note, names in owners.items()]
 
 
-def some_of(names: Sequence[str]) -> str:
-    """The first few names, and how many more there are."""
-    return (
-        ", ".join(names) if len(names) < 5 else f"{', '.join(names[:3])} and {len(names) - 3} more"
-    )
+def some_of(names: Sequence[str], most: int = 4) -> str:
+    """A list in words, of which the last may be "3 more"."""
+    if len(names) > most:
+        names = [*names[: most - 1], f"{len(names) - most + 1:,} more"]
+    return " and ".join(filter(None, (", ".join(names[:-1]), names[-1])))
 
 
 def normal_quantile(confidence: float) -> float:

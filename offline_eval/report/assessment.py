@@ -26,7 +26,7 @@ class Row(NamedTuple):
     """One estimator's answer for one policy."""
 
     name: str
-    estimator: str
+    method: str  # among several, it tells the default from the estimator that it chose
     estimate: Estimate | None
     refusal: str = ""  # why there is no estimate
 
@@ -53,7 +53,7 @@ class Assessment:
     def rows(self) -> list[Row]:
         """Policy by policy, each estimator's answer. If none has one, that is an error."""
         answers = zip(*map(self._answers, self.estimators), strict=True)
-        rows = []
+        rows: list[Row] = []
         for own in answers:
             if not any(row.estimate for row in own):
                 raise InputError(f"{own[0].name}: {own[0].refusal}")
@@ -117,7 +117,7 @@ class Assessment:
         if self.resamples is None:
             try:
                 pairs = zip(self.names, self._estimates(estimator), strict=True)
-                return [Row(name, each.estimator, each) for name, each in pairs]
+                return [self._row(name, estimator, each) for name, each in pairs]
             except InputError:
                 if isinstance(estimator, Default):
                     raise
@@ -150,4 +150,8 @@ class Assessment:
                 estimate = replace(estimate, notes=(*problem.notes, *estimate.notes))
         except InputError as error:
             return Row(self.names[k], estimator.name, None, str(error))
-        return Row(self.names[k], estimate.estimator, estimate)
+        return self._row(self.names[k], estimator, estimate)
+
+    def _row(self, name: str, estimator: Estimator, estimate: Estimate) -> Row:
+        among_others = isinstance(estimator, Default) and len(self.estimators) > 1
+        return Row(name, "default: " * among_others + estimate.estimator, estimate)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from decimal import ROUND_FLOOR, Context
 from typing import TYPE_CHECKING, Any
 
 from offline_eval.analysis.comparison import LOGGER
@@ -18,55 +19,62 @@ if TYPE_CHECKING:
 TAIL = 0.05  # Risk is that of the worst twentieth of the episodes.
 
 
-def summary(study: Assessment, bounds: Mapping[str, float], *, risk: bool) -> list[Block]:
+def summary(assessment: Assessment, bounds: Mapping[str, float], *, risk: bool) -> list[Block]:
     """All that the terminal shows. `bounds` holds the guaranteed lower bounds, if any."""
-    paired = study.by_default and len(study.names) > 1
-    notes = note_items(study)
+    paired = assessment.by_default and len(assessment.names) > 1
+    notes = note_items(assessment)
     return [
-        study.logger.setting + (". All the intervals hold at once." * study.simultaneous),
-        values(study),
-        *(study.comparison.difference_tables() if paired else ()),
-        _bounds_table(study, bounds) if bounds else "",
-        risk_table(study.distributions(list(study.leading))) if risk else "",
+        assessment.logger.setting + (". All the intervals hold at once." * assessment.simultaneous),
+        values(assessment),
+        *(assessment.comparison.difference_tables() if paired else ()),
+        bounds_table(assessment, bounds) if bounds else "",
+        *(risk_blocks(assessment.distributions(list(assessment.leading))) if risk else ()),
         "Notes" * bool(notes),
         *notes,
         "Checks",
-        *check_items(study),
+        *check_items(assessment),
     ]
 
 
-def ranked_rows(study: Assessment) -> list[Row]:
+def ranked_rows(assessment: Assessment) -> list[Row]:
     """The rows, best policy first, and then the logging policy's."""
-    rank = {name: place for place, name in enumerate(study.leading)}
-    rows = sorted(study.rows, key=lambda row: rank[row.name])
-    return [*rows, Row(LOGGER, study.logger.estimator, study.logger)]
+    rank = {name: place for place, name in enumerate(assessment.leading)}
+    rows = sorted(assessment.rows, key=lambda row: rank[row.name])
+    return [*rows, Row(LOGGER, assessment.logger.estimator, assessment.logger)]
 
 
-def values(study: Assessment) -> Table:
+def values(assessment: Assessment) -> Table:
     cells = [
-        (row.name, row.estimator, *(row.estimate.cells() if row.estimate else ("refused", "", "")))
-        for row in ranked_rows(study)
+        (row.name, row.method, *(row.estimate.cells() if row.estimate else ("refused", "", "")))
+        for row in ranked_rows(assessment)
     ]
-    return values_table(cells, study.problem.confidence)
+    return values_table(cells, assessment.problem.confidence)
 
 
-def note_items(study: Assessment) -> list[Block]:
+def label(assessment: Assessment, row: Row) -> str:
+    """The least that tells a row from the others."""
+    if len(assessment.estimators) == 1 or row.name == LOGGER:
+        return row.name
+    return row.method if len(assessment.names) == 1 else f"{row.name} ({row.method})"
+
+
+def note_items(assessment: Assessment) -> list[Block]:
     """The problem's notes once, then each row's own notes or its refusal."""
-    shared, several = study.problem.notes, len(study.estimators) > 1
+    shared = assessment.problem.notes
     return [f"- {note}" for note in shared] + named_notes(
         (
-            f"{row.name} ({row.estimator})" if several else row.name,
+            label(assessment, row),
             [x for x in row.estimate.notes if x not in shared] if row.estimate else [row.refusal],
         )
-        for row in ranked_rows(study)
+        for row in ranked_rows(assessment)
     )
 
 
-def check_items(study: Assessment) -> list[Block]:
+def check_items(assessment: Assessment) -> list[Block]:
     """Each check once if all the policies agree on it; or else, those that it finds fault with."""
     items: list[Block] = []
-    names = list(study.leading)
-    for checks in zip(*(study.diagnostics[name].checks for name in names), strict=True):
+    names = list(assessment.leading)
+    for checks in zip(*(assessment.diagnostics[name].checks for name in names), strict=True):
         if len(set(checks)) == 1:
             items.append(f"- {checks[0]}")
             continue
@@ -78,7 +86,7 @@ def check_items(study: Assessment) -> list[Block]:
     return items
 
 
-def risk_table(distributions: Mapping[str, ReturnDistribution]) -> Table:
+def risk_blocks(distributions: Mapping[str, ReturnDistribution]) -> list[Block]:
     """How bad an episode can get: the spread of returns, their low quantile and their CVaR."""
     rows = []
     for name, distribution in distributions.items():
@@ -90,32 +98,37 @@ def risk_table(distributions: Mapping[str, ReturnDistribution]) -> Table:
         ):
             value, _, ends = measurement(risk[measure], math.nan, risk[f"{measure}_interval"])
             rows.append((name, title, value, ends))
-    return Table(("policy", "return", "value", "interval"), rows, "<<>>")
+    rounding = max(each.grid_error if each.identified else 0 for each in distributions.values())
+    return [
+        Table(("policy", "return", "value", "interval"), rows, "<<>>"),
+        f"Returns are rounded to a grid, which moves them by about {rounding:.2g}."
+        * (rounding > 0),
+    ]
 
 
-def as_dict(study: Assessment, bounds: Mapping[str, float], *, risk: bool) -> dict[str, Any]:
+def as_dict(assessment: Assessment, bounds: Mapping[str, float], *, risk: bool) -> dict[str, Any]:
     """The same for programs. "policies" has an entry for each policy and estimator, in order."""
-    problem, paired = study.problem, study.by_default and len(study.names) > 1
-    compared = study.comparison.to_dict() if paired else {}
-    extras: dict[str, dict[str, Any]] = {name: {} for name in study.names}
+    problem, paired = assessment.problem, assessment.by_default and len(assessment.names) > 1
+    compared = assessment.comparison.to_dict() if paired else {}
+    extras: dict[str, dict[str, Any]] = {name: {} for name in assessment.names}
     for name, bound in bounds.items():
         extras[name]["lower_bound"] = bound
-    for name, distribution in study.distributions(study.names).items() if risk else ():
+    for name, distribution in assessment.distributions(assessment.names).items() if risk else ():
         extras[name]["risk"] = _risk(distribution)
     contents = {
-        "policies": [_entry(row) | extras[row.name] for row in study.rows],
-        "logger": study.logger,
+        "policies": [_entry(row) | extras[row.name] for row in assessment.rows],
+        "logger": assessment.logger,
         "horizon": problem.horizon,
         "gamma": problem.gamma,
         "confidence": problem.confidence,
-        "simultaneous": study.simultaneous,
+        "simultaneous": assessment.simultaneous,
         "n_episodes": problem.data.n_episodes,
-        "ranking": list(study.leading),
+        "ranking": list(assessment.leading),
         "differences": compared.get("differences", []),
         "improvements": compared.get("improvements", []),
         "diagnostics": [
             {"name": name, "ok": own.ok, "checks": own.checks, "weak_pairs": own.weak_pairs}
-            for name, own in study.diagnostics.items()
+            for name, own in assessment.diagnostics.items()
         ],
         "version": __version__,
     }
@@ -123,7 +136,7 @@ def as_dict(study: Assessment, bounds: Mapping[str, float], *, risk: bool) -> di
 
 
 def _entry(row: Row) -> dict[str, Any]:
-    blank = {"value": None, "stderr": None, "interval": [None, None], "estimator": row.estimator}
+    blank = {"value": None, "stderr": None, "interval": [None, None], "estimator": row.method}
     answer = row.estimate.to_dict() if row.estimate else blank
     return {"name": row.name, **answer, "refused": row.refusal or None}
 
@@ -141,6 +154,8 @@ def _risk(distribution: ReturnDistribution) -> dict[str, Any]:
     }
 
 
-def _bounds_table(study: Assessment, bounds: Mapping[str, float]) -> Table:
-    title = f"guaranteed lower bound ({percent(study.problem.confidence)}, each alone)"
-    return Table(("policy", title), [(x, number(bounds[x])) for x in study.leading], "<>")
+def bounds_table(assessment: Assessment, bounds: Mapping[str, float]) -> Table:
+    title = f"guaranteed lower bound ({percent(assessment.problem.confidence)}, each alone)"
+    down = Context(prec=4, rounding=ROUND_FLOOR).create_decimal_from_float
+    rows = [(name, number(float(down(bounds[name])))) for name in assessment.leading]
+    return Table(("policy", title), rows, "<>")

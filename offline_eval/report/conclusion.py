@@ -1,0 +1,62 @@
+"""What an assessment comes to, in a few sentences."""
+
+from offline_eval.analysis.comparison import LOGGER, Difference
+from offline_eval.display import percent
+from offline_eval.estimators.estimate import Estimate, some_of
+from offline_eval.report.assessment import Assessment
+
+
+def conclusion(assessment: Assessment) -> list[str]:
+    """The verdict, and then whatever a reader must know before acting on it."""
+    leading = assessment.leading
+    unknown = [name for name, estimate in leading.items() if not estimate.identified]
+    best, *others = leading
+    if best in unknown:
+        return [_cannot_tell(unknown, leading[best])]
+    sentences = [_verdict(assessment, best, len(leading) - len(unknown))]
+    rivals = [name for name in others if name not in unknown]
+    if close := [x for x in rivals if _difference(assessment, best, x).verdict != "better"]:
+        sentences.append(f"The log does not show that it is better than {some_of(close)}.")
+    elif rivals:
+        sentences.append(f"It is clearly better than {some_of(rivals)}.")
+    if unknown:
+        sentences.append(_cannot_tell(unknown, leading[unknown[0]]))
+    # Dynamics that change over time are allowed for, and put no doubt on the answer.
+    checks = assessment.diagnostics[best].checks
+    return sentences + [str(x) for x in checks if not x.ok and x.name != "Stationarity"]
+
+
+def _verdict(assessment: Assessment, best: str, ranked: int) -> str:
+    estimate, logger = assessment.leading[best], assessment.logger
+    value, _, ends = estimate.cells()
+    subject = best if ranked == 1 else f"{best} ranks first of {ranked:,} and"
+    method = "" if assessment.by_default else f" by {estimate.estimator}"
+    claim = (
+        f"{subject} would earn about {value} an episode "
+        f"({percent(estimate.confidence)} interval{method}: {ends})"
+    )
+    if not logger.identified:
+        return f"{claim}."
+    relation = {
+        "better": "which is better than",
+        "worse": "which is worse than",
+        "unclear": "which this log cannot tell apart from",
+    }[_difference(assessment, best, LOGGER).verdict]
+    return f"{claim}, {relation} the logging policy's {logger.cells()[0]}."
+
+
+def _difference(assessment: Assessment, first: str, second: str) -> Difference:
+    """The paired difference; for a named estimator, what the two intervals leave open."""
+    if assessment.by_default:
+        return assessment.comparison.difference(first, second)
+    one, other = assessment.leading[first], assessment.leading.get(second, assessment.logger)
+    ends = one.interval[0] - other.interval[1], one.interval[1] - other.interval[0]
+    return Difference(first, second, one.value - other.value, one.stderr + other.stderr, ends)
+
+
+def _cannot_tell(names: list[str], first: Estimate) -> str:
+    claim = f"This log cannot tell what {some_of(names)} would earn"
+    if not first.gaps:
+        return f"{claim}."
+    subject = "it" if len(names) == 1 else names[0]
+    return f"{claim}: {subject} does what the log never shows, such as {first.gaps[0]}."

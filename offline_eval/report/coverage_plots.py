@@ -1,0 +1,87 @@
+"""Where the log is thin for a target: by state and action, and by step."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from offline_eval.analysis.diagnostics import THIN_VISITS, Coverage, Diagnostics
+from offline_eval.arrays import Ints
+from offline_eval.report import drawing
+from offline_eval.report.drawing import AS_TEXT, BLUE, ORANGE, RED, short
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_MOST_STATES, _MOST_ACTIONS, _MOST_STEPS = 16, 25, 500
+
+
+def plot_coverage(diagnostics: Diagnostics, ax: Axes | None = None) -> Axes:
+    """Mark each state and action that the target uses: its area is how much, its shape how well
+    the log knows it. Of many states or actions, those with the most thin use are shown.
+    """
+    from matplotlib.lines import Line2D
+
+    coverage = diagnostics.coverage
+    states, actions = shown_pairs(coverage)
+    ax = drawing.axes_or_new(ax, drawing.height_for(len(states)) + 0.6)
+    uses, thin_uses, visits = (table[np.ix_(states, actions)] for table in coverage[:3])
+    thin = (visits > 0) & (thin_uses > uses / 2)
+    kinds = {
+        f"logged {THIN_VISITS} times or more": ((visits > 0) & ~thin, BLUE, "o"),
+        "logged less often": (thin, ORANGE, "s"),
+        "never logged": (visits == 0, RED, "X"),
+    }
+    for chosen, colour, marker in kinds.values():
+        rows, columns = np.nonzero(chosen & (uses > 1e-9))
+        areas = 14 + 170 * uses[rows, columns] / uses.max()
+        ax.scatter(columns, rows, s=areas, color=colour, marker=marker, linewidths=0, zorder=3)
+    keys = [Line2D([], [], ls="", color=colour, marker=mark) for _, colour, mark in kinds.values()]
+    drawing.legend_above(ax, keys, list(kinds))
+    drawing.label_rows(ax, [short(diagnostics.states.label(x)) for x in states.tolist()])
+    names = [short(diagnostics.actions.label(x), 18, lines=1) for x in actions.tolist()]
+    upright = (max(map(len, names)) + 1) * len(names) > (75 if len(names) > 12 else 55)
+    ax.set_xticks(range(len(names)), names, rotation=90 * upright, fontsize="small", **AS_TEXT)
+    used = coverage.uses > 1e-9
+    ax.set(
+        xlim=(-0.6, len(actions) - 0.4),
+        xlabel=_axis_name("action", len(actions), int(used.any(axis=0).sum())),
+        ylabel=_axis_name("state", len(states), int(used.any(axis=1).sum())),
+    )
+    ax.grid(color="0.92")
+    return ax
+
+
+def plot_coverage_by_step(diagnostics: Diagnostics, ax: Axes | None = None) -> Axes:
+    """Draw the share of the target's episodes that reach each step, and that act thinly there."""
+    from matplotlib.ticker import PercentFormatter
+
+    ax, coverage = drawing.axes_or_new(ax, 2.8), diagnostics.coverage
+    steps = max(int((coverage.alive > 1e-3).sum()), 1)
+    firsts = np.arange(0, steps, -(-steps // _MOST_STEPS))
+    edges = np.append(firsts, steps) - 0.5
+    handles = [
+        ax.stairs(np.maximum.reduceat(shares[:steps], firsts), edges, fill=True, color=colour)
+        for shares, colour in ((coverage.alive, "#b8d7e9"), (coverage.thin_by_step, ORANGE))
+    ]
+    labels = ["still running", f"taking an action that was logged under {THIN_VISITS} times"]
+    drawing.legend_above(ax, handles, labels)
+    ax.yaxis.set_major_formatter(PercentFormatter(1))
+    ax.locator_params(axis="x", integer=True, min_n_ticks=1)
+    ax.set(xlim=edges[[0, -1]], ylim=(0, 1.02), xlabel="step", ylabel="share of episodes")
+    return ax
+
+
+def shown_pairs(coverage: Coverage) -> tuple[Ints, Ints]:
+    """The states and the actions that `plot_coverage` has room for, ascending."""
+    # Thin use counts the most, but a trace of it does not outrank what the target mostly does.
+    need = coverage.uses + 100 * coverage.thin_uses
+    states = np.argsort(-need.sum(axis=1), kind="stable")[:_MOST_STATES]
+    states = states[: max(int((need.sum(axis=1) > 1e-9).sum()), 1)]
+    actions = np.argsort(-need[states].sum(axis=0), kind="stable")[:_MOST_ACTIONS]
+    return np.sort(states), np.sort(actions)
+
+
+def _axis_name(noun: str, shown: int, used: int) -> str:
+    return noun if shown >= used else f"{noun} ({shown} of the {used:,} in use)"
