@@ -18,7 +18,7 @@ from offline_eval.estimators.significance import chi_square_tail
 # False-alarm rates. Counting step by step needlessly costs some accuracy; a refusal costs more.
 _STEP_ALARM = 1e-4
 _REFUSAL_ALARM = 1e-6
-_TESTED_STEPS = 1 << 19
+_TESTED_STEPS = 1 << 18
 # Smaller tables are left out of a test: their entries often follow one another in one episode.
 _LEAST_VISITS = 20
 

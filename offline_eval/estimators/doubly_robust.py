@@ -8,13 +8,12 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
-from functools import partial
 from typing import ClassVar
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from offline_eval.arrays import Floats, Ints, as_floats, ratio, runs
+from offline_eval.arrays import Floats, Ints, as_floats, ratio
 from offline_eval.errors import InputError, check_count
 from offline_eval.estimators.base import Estimator
 from offline_eval.estimators.estimate import Estimate, normal_quantile
@@ -179,15 +178,10 @@ def _fitted(problem: Problem, folds: int, pooling: Pooling) -> Residuals:
     data = problem.data
     stride = data.n_states * data.n_actions
     offsets = np.arange(folds) * min(problem.horizon, data.longest) * stride
-    keys, v = [], []
-    q: list[Floats] = []
+    found = []
     for offset, fit in zip(offsets, cross_fit(problem, folds, pooling), strict=True):
         own = visited(fit.own)[0]
-        steps, pairs = np.divmod(own, stride)
-        by_step = enumerate(np.split(pairs, runs(steps)[0][1:]))
-        q += (fit.q_values(step, taken, problem.gamma) for step, taken in by_step)
-        v.append(fit.values[steps, pairs // data.n_actions])
-        keys.append(own + offset)
-    tables = partial(Lookup.of, np.concatenate(keys))
-    q_tables, v_tables = (tuple(map(tables, np.concatenate(each).T)) for each in (q, v))
+        found.append((own + offset, *fit.at(own, problem.gamma)))
+    keys, q, v = map(np.concatenate, zip(*found, strict=True))
+    q_tables, v_tables = (tuple(Lookup.of(keys, own) for own in each.T) for each in (q, v))
     return Residuals(q_tables, v_tables, problem.gamma, stride, offsets)

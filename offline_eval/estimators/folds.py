@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from offline_eval.arrays import Floats, Ints, ratio, runs, sum_by
+from offline_eval.arrays import Bools, Floats, Ints, ratio, runs, sum_by
 from offline_eval.data.counts import Counts, merge_counts
 from offline_eval.errors import InputError, check_count
 from offline_eval.estimators.base import Estimator
@@ -17,6 +17,7 @@ from offline_eval.estimators.estimate import Estimate, normal_quantile
 from offline_eval.estimators.model import CountedModel, Pooling, Unseen, fit_model
 from offline_eval.estimators.problem import Problem
 from offline_eval.estimators.tmis import TMIS, batches
+from offline_eval.estimators.weights import Cuts
 from offline_eval.tabular import recursions
 
 MAX_FOLDS = 100
@@ -30,10 +31,14 @@ class Fit(NamedTuple):
     model: CountedModel
     values: Floats  # (H + 1, S + 2, K)
 
-    def q_values(self, step: int, pairs: Ints, gamma: float) -> Floats:
-        """(M, K) Q̂_t at some of the log's pairs."""
-        tables = (self.model.q_table(step, own, gamma) for own in self.values[step + 1].T)
-        return np.array([table.ravel()[pairs] for table in tables]).T
+    def at(self, keys: Ints, gamma: float) -> tuple[Floats, Floats]:
+        """Q̂_t(s, a) and V̂_t(s), (M, K) each, at the keys that a fold has `visited`."""
+        steps, pairs = np.divmod(keys, self.own.n_states * self.own.n_actions)
+        q = [
+            [self.model.q_table(step, v, gamma).ravel()[own] for v in self.values[step + 1].T]
+            for step, own in enumerate(np.split(pairs, runs(steps)[0][1:]))
+        ]
+        return np.concatenate(q, axis=1).T, self.values[steps, pairs // self.own.n_actions]
 
 
 def cross_fit(problem: Problem, folds: int, pooling: Pooling) -> Iterator[Fit]:
@@ -53,11 +58,11 @@ def fold_counts(problem: Problem, folds: int) -> list[Counts]:
     return [counts.before(problem.horizon) for counts in problem.data.fold_counts(folds)]
 
 
-def visited(counts: Counts) -> tuple[Ints, Floats]:
-    """The keys t · S·A + s·A + a that were visited, ascending, and how often."""
+def visited(counts: Counts) -> tuple[Ints, Ints]:
+    """The keys t · S·A + s·A + a that were visited, ascending, and each entry's place in them."""
     keys = counts.tally.keys // (counts.n_states + 2)
     firsts, run = runs(keys)
-    return keys[firsts], sum_by(run, counts.tally.visits, 0)
+    return keys[firsts], run
 
 
 @dataclass(frozen=True)
@@ -135,30 +140,48 @@ def _value(problem: Problem, model: CountedModel) -> Floats:
 
 def _corrected(problem: Problem, fit: Fit) -> tuple[Floats, Floats]:
     """(K,) each: the sum of a fold's terms, and the sum of their squared errors."""
-    gamma, n_pairs = problem.gamma, problem.data.n_states * problem.data.n_actions
-    # The fold's own steps, as a model: it settles the next states that went unrecorded.
-    own = fit_model(problem.data, fit.own.n_steps, "none", counts=fit.own)
-    size = fit.own.starts.sum()
-    total = size * (own.start @ fit.values[0, :-1])
-    scatter = size * np.sum(recursions.start_residual(own, fit.values) ** 2, axis=0)
-    keys, visits = visited(fit.others)
+    counts, tally = fit.own, fit.own.tally
+    keys, cell = visited(counts)
+    weights = _marginal_ratios(problem, fit, keys)[cell] * problem.gamma ** counts.step[:, None]
+    ahead, settled = _next_values(problem, fit, cell)
+    residuals = tally.mean[:, None] + problem.gamma * ahead - fit.at(keys, problem.gamma)[0][cell]
+    terms = weights * residuals * settled[:, None]
+    first = fit.values[0, : counts.n_states]
+    total = counts.starts @ first
+    scatter = counts.starts @ (first - total / counts.starts.sum()) ** 2
+    scatter += tally.visits @ terms**2 + tally.scatter @ weights**2
+    return total + tally.visits @ terms, scatter
+
+
+def _marginal_ratios(problem: Problem, fit: Fit, keys: Ints) -> Floats:
+    """(M, K) d̂^π / d̂^μ of the other folds, at the keys that a fold has visited."""
+    shape = problem.horizon, problem.data.n_states, problem.data.n_actions
+    steps, states, actions = np.unravel_index(keys, shape)
     forward = recursions.forward(fit.model, fit.model.choices(problem.policies))
-    for seen, dynamics, visit in zip(own.visits, own.stretches, forward, strict=False):
-        step, pairs = visit.step, dynamics.pairs[:-1]
-        at = keys.searchsorted(step * n_pairs + pairs).clip(max=len(keys) - 1)
-        logged = visits[at] * (keys[at] == step * n_pairs + pairs) / fit.others.starts.sum()
-        chosen = np.array([policy.at(step).ravel()[pairs] for policy in problem.policies]).T
-        weight, q = np.zeros((2, dynamics.n_cells, len(total)))
-        flow = visit.occupancy[dynamics.state[:-1]] * chosen
-        weight[:-1] = gamma**step * ratio(flow, logged[:, None])
-        q[:-1] = fit.q_values(step, pairs, gamma)
-        residual = dynamics.reward[:, None] + gamma * fit.values[step + 1, dynamics.successor]
-        residual -= q[dynamics.cell]
-        total += seen @ (weight * dynamics.expectation(residual))
-        scatter += seen @ (
-            weight**2 * (dynamics.expectation(residual**2) + dynamics.noise[:, None])
-        )
-    return total, scatter
+    by_step = zip(np.split(states, runs(steps)[0][1:]), forward, strict=False)
+    flow = np.concatenate([visit.occupancy[own] for own, visit in by_step])
+    flow *= np.array([policy.probability(steps, states, actions) for policy in problem.policies]).T
+    known, cell = visited(fit.others)
+    at = known.searchsorted(keys).clip(max=len(known) - 1)
+    visits = sum_by(cell, fit.others.tally.visits, 0)[at] * (known[at] == keys)
+    return ratio(flow * fit.others.starts.sum(), visits[:, None])
+
+
+def _next_values(problem: Problem, fit: Fit, cell: Ints) -> tuple[Floats, Bools]:
+    """V̂_{t+1} (M, K) after each of a fold's entries, and whether the fold can tell (M,).
+
+    A step whose next state went unrecorded takes the mean over those like it that went on.
+    """
+    counts, n_states = fit.own, fit.own.n_states
+    moved, unknown = counts.successor < n_states, counts.successor > n_states
+    if Cuts.of(problem).hides_ends:
+        unknown |= counts.step == problem.data.longest - 1
+    ahead = fit.values[counts.step + 1, np.where(moved, counts.successor, -1)]
+    visits = counts.tally.visits * moved
+    shown = sum_by(cell, visits, 0)
+    for own in ahead.T:
+        own[unknown] = ratio(sum_by(cell, visits * own, 0), shown)[cell[unknown]]
+    return ahead, ~unknown | (shown[cell] > 0) | (counts.step == problem.horizon - 1)
 
 
 def _beside(
