@@ -11,10 +11,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from offline_eval.display import Block, Displayed, Table
 from offline_eval.errors import import_extra
 
 if TYPE_CHECKING:
     from pandas import DataFrame
+
+_NAMES = ("scenario", "estimator", "policy")
 
 
 class Run(NamedTuple):
@@ -56,7 +59,7 @@ class Summary(NamedTuple):
 
 
 @dataclass(frozen=True, repr=False)
-class Study:
+class Study(Displayed):
     """Every run of a study. Printing it shows the summary."""
 
     runs: tuple[Run, ...]
@@ -80,15 +83,20 @@ class Study:
         )
         return frame
 
+    def blocks(self) -> list[Block]:
+        columns = {
+            name: [f"{x:.4g}" if isinstance(x, float) else str(x) for x in values]
+            for name, values in zip(Summary._fields, zip(*self.summary, strict=True), strict=True)
+            if not all(isinstance(x, float) and math.isnan(x) for x in values)
+        }
+        align = "".join("<" if name in _NAMES else ">" for name in columns)
+        return [Table(list(columns), list(zip(*columns.values(), strict=True)), align)]
+
+    def _contents(self) -> dict[str, Any]:
+        return {"confidence": self.confidence, "summary": self.summary, "runs": self.runs}
+
     def __repr__(self) -> str:
-        columns = []
-        for name, values in zip(Summary._fields, zip(*self.summary, strict=True), strict=True):
-            cells = [f"{x:.4g}" if isinstance(x, float) else str(x) for x in values]
-            if set(cells) != {"nan"}:
-                width = max(map(len, [name, *cells]))
-                side = "<" if isinstance(values[0], str) else ">"
-                columns.append([f"{cell:{side}{width}}" for cell in (name, *cells)])
-        return "\n".join("  ".join(row) for row in zip(*columns, strict=True))
+        return f"Study({len(self.runs):,} runs)"
 
 
 def _grouped(runs: Iterable[Run], key: Callable[[Run], object]) -> Iterable[list[Run]]:

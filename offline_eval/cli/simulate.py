@@ -19,6 +19,7 @@ from offline_eval.cli.options import (
     PolicyKind,
     parse_env_options,
 )
+from offline_eval.display import Table, as_text
 from offline_eval.errors import InputError
 from offline_eval.files import check_writable
 from offline_eval.interop.policies import load_policy, save_policy
@@ -61,7 +62,7 @@ def solve(
             q = TabularMDP.from_env(env, horizon).optimal_q(gamma)
             chosen = TabularPolicy.epsilon_greedy(q[0] if stationary else q, epsilon)
         else:
-            chosen = _read_policy(policy, policy_kind, env)
+            chosen = read_policy(policy, policy_kind, env)
     value, steps = model.value(chosen, gamma), model.mdp.horizon
     if out is not None:
         save_policy(chosen, out, overwrite=overwrite)
@@ -96,7 +97,7 @@ def collect(
     with closing(collecting.open_env(env_id, horizon, **parse_env_options(option))) as env:
         data = collecting.collect(
             env,
-            _read_policy(policy, policy_kind, env),
+            read_policy(policy, policy_kind, env),
             episodes,
             out,
             seed,
@@ -120,20 +121,23 @@ def envs(as_json: Json = False) -> None:
     if as_json:
         print(json.dumps({"envs": rows}))
         return
-    line = "{id:<28}{states:>7}{actions:>9}{horizon:>9}  {options}"
-    print(line.format_map({name: name for name in rows[0]}))
-    for row in rows:
-        shown = {"horizon": row["horizon"] or "none", "options": ", ".join(row["options"])}
-        print(line.format_map(row | shown).rstrip())
+    sizes = ["id", "states", "actions", "horizon"]
+    table = Table(sizes, [[str(row[name] or "none") for name in sizes] for row in rows], "<>>>")
+    options = [f"- {row['id']}: {', '.join(row['options'])}" for row in rows if row["options"]]
+    print(as_text([table, "Options, for --option KEY=VALUE:", *options]))
 
 
-def _read_policy(source: str, kind: Kind | None, env: gym.Env[Any, Any]) -> TabularPolicy:
+def read_policy(source: str, kind: Kind | None, env: gym.Env[Any, Any]) -> TabularPolicy:
+    """The policy in a file, or the one that `uniform`, `behavior` or `target` names."""
     states, actions = as_space(env.observation_space), as_space(env.action_space)
     if source == "uniform":
         return TabularPolicy.uniform(states.size, actions.size)
     if source in ("behavior", "target"):
         return collecting.usual_policy(env, source)
     return load_policy(source, kind=kind.value if kind else None, states=states, actions=actions)
+
+
+_read_policy = read_policy
 
 
 def _describe(env_id: str) -> dict[str, Any]:

@@ -62,6 +62,7 @@ def test_the_summary_of_known_runs():
     )
     assert study.to_frame()["rmse"].tolist() == [row.rmse]
     assert study.to_frame(runs=True)["refusal"].tolist() == ["", "", "", "no"]
+    assert study.to_dict()["runs"][2]["low"] is None
     assert str(study).splitlines()[1].split()[:7] == ["s", "e", "10", "p", "1", "1", "2.236"]
 
 

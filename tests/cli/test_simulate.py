@@ -62,7 +62,7 @@ def test_envs_lists_sizes_and_options(run):
     assert listed["Blackjack-v1"]["states"] == 704
     assert listed["OfflineEval/ModelWin-v0"]["horizon"] == 20
     assert "branching" in listed["OfflineEval/RandomMDP-v0"]["options"]
-    assert len(run("envs").splitlines()) == len(listed) + 1
+    assert ["Blackjack-v1", "704", "2", "none"] in map(str.split, run("envs").splitlines())
 
 
 @pytest.mark.parametrize(
