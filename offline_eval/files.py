@@ -69,7 +69,8 @@ class WriterLock:
         import filelock
 
         self.path = check_writable(path, overwrite=True)
-        self._lock = filelock.FileLock(f"{self.path}.lock", timeout=0, thread_local=False)
+        name = self.path.with_name(f".{self.path.name}.lock")
+        self._lock = filelock.FileLock(name, timeout=0, thread_local=False)
         try:
             self._lock.acquire()
         except filelock.Timeout:

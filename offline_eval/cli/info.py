@@ -14,7 +14,8 @@ from offline_eval.data.episodes import Episodes
 from offline_eval.data.header import to_fields
 from offline_eval.data.loading import load_dataset
 from offline_eval.data.metadata import Source
-from offline_eval.files import journal_of
+from offline_eval.display import printable
+from offline_eval.files import JOURNAL_SUFFIX, journal_of
 
 _SOURCES_SHOWN = 10
 
@@ -36,16 +37,16 @@ def _summarise(path: Path, data: Dataset) -> dict[str, Any]:
     sources = data.metadata.sources
 
     def work(block: Episodes) -> Any:
-        with np.errstate(over="ignore", invalid="ignore"):
-            earned = block.rewards.sum(dtype=np.float64)
+        earned = block.rewards.sum(dtype=np.float64)
         return np.append(np.bincount(block.sources, minlength=len(sources)), earned)
 
-    *episodes, earned = data.reduce(work, sum, with_probs=True).tolist()
+    with np.errstate(over="ignore", invalid="ignore"):
+        *episodes, earned = data.reduce(work, np.add.reduce, with_probs=True).tolist()
     terminated = int(data.endings[:, 1].sum())
     at_limit = int(data.endings[-1, 0]) if data.longest == data.horizon else 0
     return to_fields(data.metadata) | {
         "file": str(path),
-        "finished": not journal_of(path.resolve()).exists() and path.suffix != ".journal",
+        "finished": not journal_of(path.resolve()).exists() and path.suffix != JOURNAL_SUFFIX,
         "n_states": data.n_states,
         "n_actions": data.n_actions,
         "n_episodes": data.n_episodes,
@@ -96,11 +97,7 @@ def _as_text(summary: dict[str, Any], data: Dataset) -> str:
         "notes": metadata.notes.splitlines(),
     }
     return "\n".join(
-        f"{'' if index else name:<14}{_printable(line)}"
+        f"{'' if index else name:<14}{printable(line)}"
         for name, lines in rows.items()
         for index, line in enumerate(lines)
     )
-
-
-def _printable(text: str) -> str:
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

@@ -62,7 +62,7 @@ class FilePart:
                 safe_hdf5.check_links(file)
             if self.log_id not in _read_ids(file):
                 raise InputError("the file was replaced after it was loaded; load it again")
-            columns = {}
+            columns: dict[str, Any] = {}
             for name in _column_names(self.metadata, with_probs):
                 column = _column(file, name) if changed else file[_place(name)]
                 rows = self.steps if name in _STEP_COLUMNS else self.episodes

@@ -133,7 +133,7 @@ def read_rows(column: h5py.Dataset, rows: slice) -> NDArray[Any]:
                 block[:, byte] = plane
         else:
             block[...] = content.reshape(block.shape)
-    return raw.reshape(-1).view(dtype)[start % side :][: stop - start]
+    return np.frombuffer(raw, dtype)[start % side :][: stop - start]
 
 
 def _filters(options: h5p.PropDCID) -> list[int]:

@@ -153,9 +153,9 @@ def _plain(value: Any) -> Any:
     return plain if len(text) <= _LONGEST_OPTION else _digest(text.encode())
 
 
-def _convert(value: Any) -> Any:
+def _convert(value: Any, longest: int = _LONGEST_OPTION) -> Any:
     match value:
-        case np.ndarray() if value.size > _LONGEST_OPTION and value.dtype.kind in "biuf":
+        case np.ndarray() if value.size > longest and value.dtype.kind in "biuf":
             return _digest(str(value.shape).encode() + value.astype(np.float64).tobytes())
         case np.ndarray() | np.generic():
             return _convert(value.tolist())
@@ -176,9 +176,8 @@ def _convert(value: Any) -> Any:
         case set() | frozenset():
             return sorted(map(_convert, value), key=str)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return {
-            field.name: _convert(getattr(value, field.name)) for field in dataclasses.fields(value)
-        }
+        # Such as a model, which can hold thousands of arrays: listing each would be slow.
+        return {f.name: _convert(getattr(value, f.name), 0) for f in dataclasses.fields(value)}
     # Functions and other objects go by name: their repr holds a memory address.
     return getattr(value, "__name__", type(value).__name__)
 
