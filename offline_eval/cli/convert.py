@@ -11,6 +11,7 @@ import typer
 from offline_eval.cli.options import Overwrite
 from offline_eval.data.dataset import Dataset
 from offline_eval.data.loading import load_dataset
+from offline_eval.display import printable
 from offline_eval.errors import InputError, check_count
 from offline_eval.files import check_writable
 from offline_eval.interop.datasets import export_dataset, import_dataset
@@ -142,8 +143,6 @@ def _parse_space(text: str | None) -> Space | None:
 
 def _report(data: Dataset, out: Path) -> None:
     terminated = int(data.endings[:, 1].sum())
-    print(
-        f"Wrote {out}: {data.n_episodes:,} episodes ({terminated:,} terminated), "
-        f"{data.n_steps:,} steps\n"
-        f"states:  {data.metadata.states}\nactions: {data.metadata.actions}"
-    )
+    steps = f"{data.n_episodes:,} episodes ({terminated:,} terminated), {data.n_steps:,} steps"
+    spaces = f"states:  {data.metadata.states}", f"actions: {data.metadata.actions}"
+    print(*map(printable, (f"Wrote {out}: {steps}", *spaces)), sep="\n")

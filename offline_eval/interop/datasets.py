@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, get_args
 
@@ -15,6 +14,7 @@ from offline_eval.errors import InputError, check_horizon, check_reward_range, i
 from offline_eval.files import PathLike, replacing
 from offline_eval.interop import hdf5_logs, minari
 from offline_eval.interop.declared import Declared
+from offline_eval.interop.names import Columns
 from offline_eval.tabular.spaces import SpaceLike, as_space
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ _UNREAD = {
 def import_dataset(
     source: PathLike | DataFrame,
     *,
-    columns: Mapping[str, str | Sequence[str] | None] | None = None,
+    columns: Columns | None = None,
     state_space: SpaceLike | None = None,
     action_space: SpaceLike | None = None,
     horizon: int | None = None,
@@ -71,9 +71,13 @@ def import_dataset(
     from offline_eval.interop import table
     from offline_eval.interop.table_import import import_table
 
-    read = table.read_parquet if start == b"PAR1" else table.read_csv
     with safe_hdf5.reading(path or "the DataFrame"):
-        rows = table.read_frame(source) if path is None else read(path)
+        if path is None:
+            rows = table.read_frame(source)
+        elif start == b"PAR1":
+            rows = table.read_parquet(path)
+        else:
+            rows = table.read_csv(path, columns or {})
         return import_table(
             rows, declared, columns or {}, ends=ends, padding=padding, uneven=uneven
         )

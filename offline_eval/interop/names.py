@@ -5,6 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from offline_eval.errors import InputError
 
+Columns = Mapping[str, str | Sequence[str] | None]  # the columns that a user names, by role
+
 _STATE = "state s obs observation observations states stateidx stateid stateindex currentstate"
 
 # For each role, tiers of names: a later tier counts only where no earlier one is present.
@@ -72,9 +74,7 @@ def find_parts(role: str, names: Iterable[str]) -> list[str]:
     return [name for name in names if re.fullmatch(rf"(?:{stems})[0-9]+", plain(name))]
 
 
-def assign_roles(
-    names: list[str], given: Mapping[str, str | Sequence[str] | None]
-) -> dict[str, list[str]]:
+def assign_roles(names: list[str], given: Columns) -> dict[str, list[str]]:
     """The columns of a log's table for each role: those `given`, or else the usual ones."""
     if unknown := given.keys() - _NAMES.keys():
         raise InputError(f"{min(unknown)!r} is not a role; the roles are {', '.join(_NAMES)}")

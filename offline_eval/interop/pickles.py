@@ -19,15 +19,13 @@ from offline_eval.errors import InputError
 MAX_ENTRIES = 200_000_000
 # Lists can share their rows, so a few bytes can stand for any number of entries.
 _ENTRIES_PER_BYTE = 1000
+_TUPLE_ENTRIES = 10_000
 
 
 def unpickle(data: bytes) -> Any:
     """Return the numbers, text, arrays, lists and dictionaries that a pickle holds."""
     try:
-        for opcode, argument, _ in pickletools.genops(data):
-            # The unpickler allocates its memo up to the largest index that it is given.
-            if opcode.name.endswith("PUT") and int(argument or 0) > len(data):
-                raise ValueError(f"it refers to object {argument}")
+        _check_opcodes(data)
         value, size = _resolve(_Unpickler(io.BytesIO(data), encoding="latin1").load(), {})
     except InputError:
         raise
@@ -36,6 +34,33 @@ def unpickle(data: bytes) -> Any:
     if size > min(MAX_ENTRIES, max(1_000_000, _ENTRIES_PER_BYTE * len(data))):
         raise InputError(f"its {len(data):,} bytes declare {size:,} entries")
     return value
+
+
+def _check_opcodes(data: bytes) -> None:
+    """Refuse what would exhaust the unpickler: a vast memo, or a tuple too deep to hash."""
+    stack: list[int] = []  # the entries of each tuple, nested ones included; 1 for anything else
+    marks: list[int] = []
+    memo: dict[Any, int] = {}
+    for opcode, argument, _ in pickletools.genops(data):
+        name, taken = opcode.name, opcode.stack_before
+        if name.endswith("PUT") or name == "MEMOIZE":
+            if int(argument or 0) > len(data):
+                raise ValueError(f"it refers to object {argument}")
+            memo[len(memo) if argument is None else argument] = stack[-1]
+        elif name == "MARK":
+            marks.append(len(stack))
+        elif name.endswith("GET") or name == "DUP":
+            stack.append(stack[-1] if argument is None else memo[argument])
+        else:
+            start = len(stack) - len(taken)
+            if pickletools.markobject in taken:
+                start = marks.pop() - taken.index(pickletools.markobject)
+            # An opcode that adds to an object leaves it in place, whatever it is.
+            adds = name.startswith(("APPEND", "SETITEM", "ADDITEMS", "BUILD"))
+            size = 1 + sum(stack[start:]) if "TUPLE" in name else stack[start] if adds else 1
+            if size > _TUPLE_ENTRIES:
+                raise ValueError(f"it has a tuple of over {_TUPLE_ENTRIES:,} entries; use an array")
+            stack[start:] = [size] * len(opcode.stack_after)
 
 
 class _Dtype:

@@ -20,7 +20,7 @@ from offline_eval.interop.policy_rows import Rows, from_rows
 from offline_eval.interop.saved_table import PolicyKind as PolicyKind
 from offline_eval.interop.saved_table import SavedTable, kind_named
 from offline_eval.tabular.alignment import OpenEndedPolicy
-from offline_eval.tabular.labels import label_of, labels_of
+from offline_eval.tabular.labels import labels_of
 from offline_eval.tabular.policy import PolicyLike, TabularPolicy, as_policy
 from offline_eval.tabular.spaces import Labels, Range, Space, SpaceLike, as_space
 
@@ -134,13 +134,13 @@ def _from_archive(
 
 
 def _write_csv(stream: BinaryIO, policy: TabularPolicy) -> None:
-    """Long rows, which hold any labels and any number of steps. Zeros are left out."""
+    """Long rows, which hold any labels and any number of steps."""
     states = [as_text(label) for label in labels_of(policy.states or Range(policy.n_states))]
     actions = [as_text(label) for label in labels_of(policy.actions or Range(policy.n_actions))]
     text = io.StringIO()
     writer = csv.writer(text)
     writer.writerow(["step", "state", "action", "probability"][-policy.probs.ndim - 1 :])
-    for *step, state, action in np.argwhere(policy.probs).tolist():
-        probability = label_of(policy.probs[(*step, state, action)])
+    for *step, state, action in np.ndindex(policy.probs.shape):
+        probability = float(policy.probs[(*step, state, action)])
         writer.writerow([*step, states[state], actions[action], probability])
     stream.write(text.getvalue().encode())

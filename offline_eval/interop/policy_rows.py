@@ -31,6 +31,8 @@ from offline_eval.interop.saved_table import (
 from offline_eval.tabular.labels import infer_space, is_inferred, is_whole, label_of
 from offline_eval.tabular.spaces import Labels, Product, Range, Record, Space
 
+_STEP_NAMES = ("step", "t", "time", "timestep", "h")
+
 
 @dataclass(frozen=True)
 class Rows:
@@ -150,9 +152,11 @@ def _named_columns(header: list[str], kind: PolicyKind | None, states: Space | N
         free[:] = [index for index in free if index not in taken]
         return taken
 
-    step = take(names.find_columns("time", header[:3])[:1])
+    # Further on, a single letter is more likely the name of an action.
+    usual = [name for index, name in enumerate(header) if index < 3 or len(name) > 1]
+    step = take([name for name in usual if names.plain(name) in _STEP_NAMES][:1])
     state = take([name for name in header if names.plain(name) in _part_names(states)])
-    state = state or take(names.find_columns("state", header[:3])[:1])
+    state = state or take(names.find_columns("state", usual)[:1])
     state = state or take(names.find_parts("state", header))
     numbering = take(header[:1]) if any(header) and names.is_row_number(header[0]) else []
     said = {name: kind_named(name) for name in header}

@@ -6,6 +6,7 @@ import json
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from offline_eval.errors import InputError
 from offline_eval.interop.coding import Coded
 from offline_eval.interop.declared import KEY
 from offline_eval.interop.delimited import find_table, from_text, number, with_decimal_points
+from offline_eval.interop.names import Columns, assign_roles
 from offline_eval.tabular.labels import label_of
 
 MAX_ROWS = 200_000_000
@@ -110,7 +112,7 @@ class Table:
             moments = column.to_numpy(zero_copy_only=False)[self.rows]
             return (moments - moments.min()) / np.timedelta64(1, "us"), True
         first = str(column[int(self.rows[0])].as_py())
-        if not _is_text(column) or sum(map(first.count, "-/.:")) < 2 + first.startswith("-"):
+        if not _is_text(column) or number(first.replace(",", ".")) is not None:
             return self.numbers(name), False
         return self._dates(name), True
 
@@ -141,9 +143,11 @@ class Table:
         return self.fetch(self.names.index(name))
 
 
-def read_csv(path: Path) -> Table:
-    """Read every cell as text, so that an id such as 007 stays what it is."""
-    delimiter, skipped, names = find_table(path)
+def read_csv(path: Path, given: Columns) -> Table:
+    """Read the columns that have a role as text, so that an id such as 007 stays what it is."""
+    delimiter, skipped, header = find_table(path)
+    names = [name.strip() for name in header]
+    used = {KEY, *chain.from_iterable(assign_roles(names, given).values())}
     positions = list(map(str, range(len(names))))
     ragged: list[Any] = []
 
@@ -166,7 +170,10 @@ def read_csv(path: Path) -> Table:
                 ignore_empty_lines=False,
                 invalid_row_handler=judge,
             ),
-            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(positions, pa.large_string())),
+            pyarrow.csv.ConvertOptions(
+                column_types=dict.fromkeys(positions, pa.large_string()),
+                include_columns=[str(index) for index, name in enumerate(names) if name in used],
+            ),
         ).slice(1)
     except pa.ArrowInvalid as error:
         if not ragged:
@@ -175,14 +182,14 @@ def read_csv(path: Path) -> Table:
             f"row {ragged[0].number} has {ragged[0].actual_columns} cells, "
             f"but the header has {len(names)}"
         ) from error
-    names = [name.strip() for name in names]
+    columns = dict(zip(map(int, table.column_names), table.columns, strict=True))
     description = None
     if KEY in names:
-        found = set(pc.unique(table.column(names.index(KEY))).to_pylist()) - _MISSING
+        found = set(pc.unique(columns.pop(names.index(KEY))).to_pylist()) - _MISSING
         if len(found) > 1:
             raise InputError("it holds several exports: import each, then merge them")
         description = min(found, default=None)
-    return _table(names, table.column, table.num_rows, skipped + 2, description)
+    return _table(names, columns.pop, table.num_rows, skipped + 2, description)
 
 
 def read_parquet(path: Path) -> Table:

@@ -1,6 +1,5 @@
 """From a table with one row for each step to a log."""
 
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Literal
@@ -45,7 +44,7 @@ class _Steps:
 def import_table(
     table: Table,
     declared: Declared,
-    columns: Mapping[str, str | Sequence[str] | None],
+    columns: names.Columns,
     *,
     ends: Literal["terminated", "cut"] | None,
     padding: bool,
@@ -58,6 +57,12 @@ def import_table(
     padding = padding and not _has_label(declared.actions, "-1")
     steps = _find_steps(table, roles, padding=padding, uneven=uneven)
     lengths = steps.lengths
+    guessed_id = "episode" not in columns and list(map(names.plain, roles["episode"])) == ["id"]
+    if guessed_id and lengths.max() == 1:
+        raise InputError(
+            "each row has its own id. If each is an episode, pass --column episode=id; if the id "
+            "only numbers the rows, pass --column episode= (columns= in Python)"
+        )
     if declared.horizon and lengths.max() > declared.horizon:
         beyond = np.repeat(lengths > declared.horizon, lengths) & steps.lasts
         raise steps.table.fault(beyond, f"its episode outlasts the horizon, {declared.horizon}")

@@ -1,6 +1,7 @@
 """Naming states and actions by text, and recognising one name in its several spellings."""
 
 import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from offline_eval.tabular.spaces import MAX_STATES, Labels, Range, Record, Space
 _WHOLE = re.compile(r"([+-]?(?:0|[1-9][0-9]{0,30}))(?:\.0*)?")
 _NUMBER = re.compile(r"[+-]?(?:[0-9]{1,15}\.?[0-9]*|\.[0-9]+)(?:e[+-]?[0-9]{1,2})?")
 _TRUTH = {"true": "1", "false": "0"}
+_UNSEEN = re.compile(r"[\x00-\x1f\u00ad\u200b-\u200f\ufeff]")
 # What Python and NumPy print around the parts of a tuple or an array.
 _WRAPPING = re.compile(r"np\.(?=true|false)|(?<=true)_|(?<=false)_|np\.\w+\(|array\(|[][(){}'\"]")
 
@@ -106,8 +108,9 @@ def match(wanted: Sequence[str], known: Sequence[str]) -> Ints:
 
 
 def spelling_key(label: str) -> str:
-    """What is left of a label without case, brackets and the way its numbers are written."""
-    text = label.casefold().strip()
+    """A label without its case, spacing, brackets and the way its numbers are written."""
+    text = " ".join(unicodedata.normalize("NFKC", label).casefold().split())
+    text = _UNSEEN.sub("", text).removesuffix(".")
     bare = _WRAPPING.sub("", text)
     parts = [_TRUTH.get(part, part) for part in re.split(r"[\s,;_|]+", bare.strip(", "))]
     if all(map(_NUMBER.fullmatch, parts)):

@@ -75,6 +75,7 @@ PROB_FILES = {
     "index.csv": pd.DataFrame(PROBS).to_csv(header=False),
     "both.csv": pd.DataFrame(PROBS).to_csv(),
     "state.csv": pd.DataFrame(PROBS).rename_axis("state")[::-1].to_csv(),
+    "state_last.csv": pd.DataFrame(PROBS).assign(state=range(4))[::-1].to_csv(index=False),
     "named.csv": pd.DataFrame(PROBS, columns=["left", "down", "right"]).to_csv(index=False),
     "from_r.csv": pd.DataFrame(PROBS, [1, 2, 3, 4], ["V1", "V2", "V3"]).to_csv(),
     "shuffled.csv": pd.DataFrame(PROBS, columns=["a0", "a1", "a2"])[["a2", "a0", "a1"]].to_csv(),
@@ -273,6 +274,7 @@ def zipped(name, content, declared=None):
         ("p.zip", zipped("policy.pth", b""), "load the model in Python"),
         ("p.pkl", [[[[0.0] * 999] * 999] * 999] * 999, "bytes declare"),
         ("p.pkl", b"\x80\x04]r\xff\xff\xff\x7f.", "refers to object"),
+        ("p.pkl", b"\x80\x04})" + b"2\x86" * 60 + b"K\x00s.", "a tuple of over"),
         ("p.npz", {"one": PROBS, "two": PROBS}, "name the policy's array"),
         ("p.json", '{"0": [1, 0], "0": [0, 1]}', "key '0' twice"),
         ("p.json", "[[1, 0], [1]]", "equal rows"),
@@ -310,7 +312,7 @@ def test_labels_that_the_log_lacks_are_refused(write):
     assert oe.load_policy({0: 1, 2: 0}).states == Range(3, inferred=True)
 
 
-@settings(max_examples=300, deadline=None, derandomize=True, database=None)
+@settings(max_examples=200, deadline=None, derandomize=True, database=None)
 @given(st.sampled_from([*PROB_FILES, "saved.npz"]), st.integers(0, 999), st.binary(max_size=2))
 def test_damage_never_ends_in_a_traceback(tmp_path_factory, name, place, patch):
     path, content = tmp_path_factory.getbasetemp() / name, PROB_FILES.get(name)

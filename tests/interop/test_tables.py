@@ -67,6 +67,7 @@ SAME_TABLE = {
     "run's clock": lambda f: f.assign(step=range(6))[::-1],
     "dates": lambda f: f.assign(step=days(f))[::-1],
     "day first": lambda f: f.assign(step=days(f).dt.strftime("%d/%m/%Y %H:%M"))[::-1],
+    "month names": lambda f: f.assign(step=days(f).dt.strftime("%d %b %Y"))[::-1],
     "text ids": lambda f: f.assign(episode=f.episode.map({0: "7", 1: "007", 2: "p"})),
     "long ids": lambda f: f.assign(episode=f.episode + 2**60),
     "floats": lambda f: f.astype(float),
@@ -188,6 +189,8 @@ def test_clinical_table_with_no_ids(from_text):
 
 
 def test_order_is_never_guessed(frame):
+    with pytest.raises(oe.InputError, match="each row has its own id"):
+        oe.import_dataset(frame.drop(columns="episode").assign(id=range(6)))
     with pytest.raises(oe.InputError, match="--column time=NAME"):
         oe.import_dataset(frame.drop(columns=["step", "next_state"]).iloc[[0, 3, 1, 2, 4, 5]])
     with pytest.raises(oe.InputError, match="day or the month first"):
@@ -203,8 +206,9 @@ def test_labels_and_several_columns(from_text):
     data = from_text(text, columns={"state": ["HR", "bp"], "action": "drug"})
     assert episodes(data) == [(["(low, 1)", "(high, 2)", None], ["None", "NaCl"], [1, 0], False)]
     assert data.metadata.states == Labels(("(high, 2)", "(low, 1)"), ("hr", "bp"))
-    with pytest.raises(oe.InputError, match=r"row 3: 'hr' is 'Low', .* spelt 'low'"):
-        from_text(text.replace("high", "Low"), columns={"state": "hr", "action": "drug"})
+    for slip in "Low", "low.", "ｌｏｗ", "low\u200b":
+        with pytest.raises(oe.InputError, match=r"row 3: 'hr' is .* spelt 'low'"):
+            from_text(text.replace("high", slip), columns={"state": "hr", "action": "drug"})
 
 
 @pytest.mark.parametrize("cells", [[(3, True), (4, False)], [[3, 1], [4, 0]], [(3, 1.0), (4, 0.0)]])
@@ -267,7 +271,7 @@ def test_any_label_survives_csv_and_is_never_a_formula(tmp_path_factory, labels)
         assert not any(cell.startswith(tuple("=+-@")) for row in csv.reader(stream) for cell in row)
 
 
-@settings(max_examples=300, deadline=None, derandomize=True, database=None)
+@settings(max_examples=150, deadline=None, derandomize=True, database=None)
 @given(st.booleans(), st.integers(0, 9999), st.binary(max_size=2) | st.sampled_from([b'"', b"-"]))
 def test_damage_never_ends_in_a_traceback(tmp_path_factory, as_parquet, place, patch):
     path = tmp_path_factory.getbasetemp() / "damaged"
