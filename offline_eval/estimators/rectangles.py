@@ -14,7 +14,7 @@ from offline_eval.arrays import Bools, Floats, Ints
 from offline_eval.data.episodes import Episodes
 
 # Entries of one rectangle: enough to hide NumPy's cost per call, few enough to stay in the cache.
-_ENTRIES = 1 << 16
+_ENTRIES = 1 << 17
 # Below this many entries, padding costs less than one more rectangle would.
 _FEW_ENTRIES = 1 << 13
 

@@ -11,7 +11,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,12 +19,15 @@ from offline_eval.arrays import Bools, Floats
 from offline_eval.data.episodes import Episodes
 from offline_eval.estimators.coverage import UNIDENTIFIED_SHARE
 from offline_eval.estimators.estimate import Estimate, student_quantile
+from offline_eval.estimators.limits import stops_before
 from offline_eval.estimators.problem import Problem
 from offline_eval.estimators.tmis import TMIS
 
 _SAMPLE_STEPS = 1 << 15
 # With an effective sample this small nothing is known; the doubt falls with its square.
 _USELESS_SIZE = 2.5
+# Without a time limit to blame, a few episodes that outlast the log only show that it is thin.
+_OUTLASTING_SHARE = 0.2
 
 
 class Finding(NamedTuple):
@@ -48,33 +51,25 @@ class Judge:
     estimator: str
     notes: Sequence[str] = ()
 
-    def estimates(self, findings: Sequence[Finding], **fields: Any) -> list[Estimate]:
+    def estimates(self, findings: Sequence[Finding]) -> list[Estimate]:
         """One for each of the problem's policies. TMIS is asked where support may be lacking."""
         problem, count = self.problem, len(findings)
         suspects = [k for k in range(count) if self._may_lack_support(k)]
         asked = TMIS().estimate(problem.only(*suspects)) if suspects else []
         counted = dict(zip(suspects, asked, strict=True))
-        return [self.estimate(findings[k], counted.get(k), **fields) for k in range(count)]
+        return [self.estimate(findings[k], counted.get(k)) for k in range(count)]
 
-    def estimate(
-        self, finding: Finding, counted: Estimate | None = None, **fields: Any
-    ) -> Estimate:
+    def estimate(self, finding: Finding, counted: Estimate | None = None) -> Estimate:
         """The Estimate of one finding, given what the counted model says of the same policy."""
         value, stderr, notes = finding.value + finding.shift, finding.stderr, list(self.notes)
-        stranded = self._stranded(finding)
         low, high = self._interval(finding, notes)
+        gaps = counted.gaps if counted and not counted.identified else ()
         if counted and not counted.identified:
-            value, (low, high), fields["gaps"] = math.nan, counted.interval, counted.gaps
+            value, (low, high) = math.nan, counted.interval
             notes = [*self.notes, *counted.notes[len(self.problem.notes) :]]
-        elif stranded * self.problem.gamma**self._n_steps >= UNIDENTIFIED_SHARE:
-            onward = np.array(self.problem.return_range())[:, self._n_steps]
-            value, (low, high) = math.nan, np.array([low, high]) + stranded * onward
-            notes.append(
-                f"The value is not identified: {stranded:.0%} of the target's episodes outlast "
-                f"the log's {self._n_steps:,} steps. The interval is the worst case."
-            )
-        elif stranded:
-            low, high = np.array([low, high]) + _times(stranded, self._reach[:, self._n_steps])
+        elif self._n_steps < self.problem.horizon and finding.running > 1e-12:
+            identified, onward = self._beyond_the_log(finding.running, notes)
+            value, low, high = value if identified else math.nan, low + onward[0], high + onward[1]
         if math.isnan(value):
             stderr = math.nan
         else:
@@ -86,7 +81,7 @@ class Judge:
             interval=self.problem.feasible(low, high, value),
             effective_sample_size=float(finding.effective_size[-1]),
             notes=notes,
-            **fields,
+            gaps=gaps,
         )
 
     def _interval(self, finding: Finding, notes: list[str]) -> tuple[float, float]:
@@ -98,7 +93,7 @@ class Judge:
         thinness = 1 / np.maximum(finding.effective_size, 1)
         missing = _missing_mass(finding.mass, thinness, n)
         doubt = self._at_stake(np.minimum(missing + (_USELESS_SIZE * thinness) ** 2, 1))
-        notes += _notes(finding, self._at_stake(missing), doubt)
+        notes += _notes(finding, missing[-1], doubt)
         noise = float(
             student_quantile(problem.confidence, np.array(finding.degrees)) * finding.stderr
         )
@@ -120,9 +115,18 @@ class Judge:
         rises = np.diff(np.maximum.accumulate(shares), prepend=0)
         return float(rises @ self.problem.gamma ** np.arange(len(shares)))
 
-    def _stranded(self, finding: Finding) -> float:
-        beyond = self._n_steps < self.problem.horizon and finding.running > 1e-12
-        return finding.running if beyond else 0.0
+    def _beyond_the_log(self, share: float, notes: list[str]) -> tuple[bool, Floats]:
+        """Whether a value can do without the episodes that outlast the log, and what they add."""
+        problem, steps = self.problem, self._n_steps
+        stake = share * problem.gamma**steps
+        fact = f"{share:.0%} of the target's episodes outlast the log's {steps:,} steps"
+        limited = stops_before(problem.data, problem.horizon)
+        if stake >= (UNIDENTIFIED_SHARE if limited else _OUTLASTING_SHARE):
+            notes.append(f"The value is not identified: {fact}. The interval is the worst case.")
+            return False, share * np.array(problem.return_range())[:, steps]
+        if stake >= UNIDENTIFIED_SHARE:
+            notes.append(f"{fact}. The value stops there, and the interval is wider for it.")
+        return True, share * self._reach[:, steps]
 
     def _may_lack_support(self, k: int) -> bool:
         if not self.problem.data.has_action_probs:
@@ -165,7 +169,9 @@ class Judge:
         once = np.array([min(seen[0] - usual[0], 0), max(seen[1] - usual[1], 0)])
         now = np.append(problem.gamma ** np.arange(problem.horizon), 0)
         onward = problem.return_range((usual[0], usual[1]), may_end=problem.may_end)
-        return np.asarray(onward + np.outer(once, now))
+        reach = onward + np.outer(once, now)
+        # A handful of rewards shows only a part of their range.
+        return np.asarray(reach + np.outer([-1, 1], np.ptp(reach, axis=0)) * 10 / sample.n_steps)
 
     @cached_property
     def _returns_seen(self) -> Floats:
@@ -193,7 +199,7 @@ def _missing_mass(mass: Floats, thinness: Floats, n: int) -> Floats:
 
 
 def _notes(finding: Finding, missing: float, doubt: float) -> list[str]:
-    if missing >= UNIDENTIFIED_SHARE and finding.mass[-1] > 1 + missing / 2:
+    if missing >= UNIDENTIFIED_SHARE and finding.mass[-1] > 1:
         return [
             f"The mean weight is {finding.mass[-1]:.3g}, where it should be 1: check that the "
             "action probabilities are those of the logged actions. The interval is wider for it."

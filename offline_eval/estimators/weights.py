@@ -8,6 +8,7 @@ keeps its last weight at all later steps; one that was cut short has none there.
 from __future__ import annotations
 
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +23,8 @@ from offline_eval.tabular.policy import TabularPolicy
 
 # Weights are plain products while their sums stay in this range, where squares are safe too.
 _SAFE = 1e-140, 1e140
+# From this many rows on, one call a column is at least twice as fast as `accumulate`.
+_TALL = 600
 
 
 @dataclass(frozen=True, eq=False)
@@ -194,6 +197,9 @@ class Weigher:
     def _accumulate(self, combine: np.ufunc, ratios: Floats, factors: Floats | None) -> Floats:
         if self.whole:
             ratios = combine.reduce(ratios, axis=1, keepdims=True)
+        elif len(ratios) >= _TALL:
+            for before, column in pairwise(ratios.T):
+                combine(before, column, out=column)
         else:
             combine.accumulate(ratios, axis=1, out=ratios)
         return ratios if factors is None else np.asarray(combine(ratios, factors))

@@ -159,6 +159,7 @@ def test_the_layout_of_the_work_changes_nothing(estimator, with_probs, monkeypat
     ):
         monkeypatch.setattr(module, name, 0)
     monkeypatch.setattr(rectangles, "_ENTRIES", 20)
+    monkeypatch.setattr("offline_eval.estimators.weights._TALL", 4)
     parts = oe.Dataset(data.metadata, list(concatenate(list(data.blocks())).pieces(200)))
     results = estimator().estimate(pose(parts, policies, gamma=0.9))
     np.testing.assert_allclose(list(map(numbers, results)), expected, rtol=1e-7)

@@ -4,6 +4,7 @@ from dataclasses import replace
 import gymnasium as gym
 import numpy as np
 import pytest
+from plain_estimators import Run, dataset
 
 import offline_eval as oe
 from offline_eval.data.episodes import concatenate
@@ -52,7 +53,7 @@ def test_a_reward_that_ends_the_episode_is_allowed_for_once():
     mdp = oe.TabularMDP.from_env("FrozenLake-v1")
     data = oe.collect(mdp, np.full((16, 4), 0.25), 1000, seed=0)
     result = oe.PDIS().evaluate(data, mdp.optimal_policy())
-    assert result.interval == pytest.approx((0, 1))
+    assert result.interval == pytest.approx((0, 1), abs=0.01)
     assert "may be missing from the log" in result.notes[0]
 
 
@@ -77,6 +78,21 @@ def test_a_horizon_beyond_the_log(estimator, limit_flagged):
     assert "outlast the log's 10 steps" in result.notes[-1]
     discounted = estimator().evaluate(data, EVEN, 0.5, horizon=30)
     assert abs(discounted.value - mdp.value(EVEN, 0.5)) < 4 * discounted.stderr
+
+
+def test_one_unfinished_episode_only_widens_the_interval():
+    step = (0, 0, 1.0, 1.0)
+    data = dataset([Run([step], True)] * 19 + [Run([step] * 2, False)], 1, 1, horizon=50)
+    result = oe.MonteCarlo().evaluate(data, [[1]])
+    assert result.value == pytest.approx(21 / 20)
+    assert result.interval[1] > (19 + 50) / 20
+    assert "5% of the target's episodes outlast" in result.notes[-1]
+
+
+def test_one_episode_does_not_bound_the_value_by_its_own_rewards():
+    data = dataset([Run([(0, 0, 1.0, 1.0), (0, 0, 2.0, 1.0)], False)], 1, 1, horizon=2)
+    low, high = oe.MonteCarlo().evaluate(data, [[1]]).interval
+    assert low < 2 * 1 < 2 * 2 < high
 
 
 def test_probabilities_that_cannot_be_right_are_pointed_out():
