@@ -62,8 +62,9 @@ class Allocation:
     def minimise(self, policy: Floats, exploration: float) -> Floats:
         """Improve on a policy. The result includes the exploration."""
         best = trial = settled = self.explore(policy, 1 / (self.process.horizon + 9))
+        entries = self.process.horizon * (policy[0].size + 300)  # with the fixed cost of a step
         costs, run, pace = [np.inf], 0, 0.5
-        for _ in range(np.clip(_WORK // (self.process.horizon * policy[0].size), 50, 500)):
+        for _ in range(np.clip(_WORK // entries, 50, 500)):
             flows = self.flows(self.explore(trial, exploration))
             visits = self._visits(flows)
             terms = self.demand.spread / visits

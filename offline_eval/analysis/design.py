@@ -35,7 +35,8 @@ class BehaviorDesign:
     """A logging policy, and what it is predicted to gain and to cost.
 
     Bounds are n·variance, averaged over the targets. The baseline is to log with the target
-    itself, or with each of several for an equal share of the episodes.
+    itself, or with each of several for an equal share of the episodes. The returns are NaN
+    where a pilot does not identify the value of a target.
     """
 
     policy: TabularPolicy
@@ -74,7 +75,7 @@ def design_behavior(
     if exploration is not None:
         exploration = check_fraction("exploration", exploration)
     setting = settle(source, targets, gamma, horizon)
-    mdp, count = setting.mdp, len(setting.targets)
+    mdp = setting.mdp
     demand, wanted = _mean_demand(setting, stationary), setting.target_flows()
     allowed = _allowed(setting, forbidden, wanted, stationary_policy)
     whole = Allocation(mdp, demand, normalised(allowed))
@@ -87,14 +88,16 @@ def design_behavior(
     table = whole.explore(table, exploration)
     table[:steps] = found
     probs = table[0] if stationary_policy else table
+    known = not setting.pilot or all(each.identified for each in setting.pilot.estimates)
+    values = [mdp.value(target, setting.gamma) for target in setting.targets]
     return BehaviorDesign(
         TabularPolicy(
             probs[..., : setting.states.size, :], states=setting.states, actions=setting.actions
         ),
         bound=demand.bound(whole.flows(table)),
         baseline_bound=baseline,
-        expected_return=mdp.value(probs, setting.gamma),
-        baseline_return=sum(mdp.value(each, setting.gamma) for each in setting.targets) / count,
+        expected_return=mdp.value(probs, setting.gamma) if known else math.nan,
+        baseline_return=float(np.mean(values)) if known else math.nan,
         exploration=exploration,
         horizon=mdp.horizon,
         gamma=setting.gamma,

@@ -26,6 +26,7 @@ class Survey(NamedTuple):
     flows: list[Floats]  # (M,) a step: the chance of each outcome
     span: tuple[float, float]  # holds all but a negligible share of them
     unit: float | None  # of which they are all multiples
+    paying_steps: float  # of an average episode: each is rounded, and their errors add up
 
 
 def common_unit(values: Floats) -> float | None:
@@ -45,7 +46,7 @@ def common_unit(values: Floats) -> float | None:
 def survey_of(returns: Returns) -> Survey:
     """Follow the policy until its episodes have ended, and bound what they earn."""
     flows, paid = [], []
-    low, high, least, most, noise = math.inf, -math.inf, 0.0, 0.0, 0.0
+    low, high, least, most, noise, paying = math.inf, -math.inf, 0.0, 0.0, 0.0, 0.0
     for step, dynamics, occupancy, flow in recursions.forward(returns.process, returns.choices):
         if occupancy.sum() < _NEGLIGIBLE:
             break
@@ -53,6 +54,7 @@ def survey_of(returns: Returns) -> Survey:
         possible = flows[-1] > 0
         rewards = returns.gamma**step * dynamics.reward[possible]
         paid.append(np.unique(rewards))
+        paying += float(flows[-1] @ (dynamics.reward != 0))
         noise += returns.gamma ** (2 * step) * dynamics.reward_variance[possible].max()
         low, high = min(low, least + paid[-1][0]), max(high, most + paid[-1][-1])
         if len(going_on := rewards[~dynamics.terminal[possible]]):
@@ -60,14 +62,14 @@ def survey_of(returns: Returns) -> Survey:
     returns = replace(returns, process=replace(returns.process, horizon=len(flows)))
     unit = None if noise else common_unit(np.concatenate(paid))
     reach = 8 * math.sqrt(noise)
-    return _narrowed(Survey(returns, flows, (low - reach, high + reach), unit))
+    return _narrowed(Survey(returns, flows, (low - reach, high + reach), unit, paying))
 
 
 def _narrowed(survey: Survey) -> Survey:
     """Most of the span is far too unlikely to matter. Coarse passes find the part that is not."""
     while True:
         low, high = survey.span
-        lattice = grid_for(survey, 64)
+        lattice = grid_for(survey, affordable(survey, 0, 32))
         if survey.unit is not None and high - low <= 2 * lattice.size * survey.unit:
             return survey
         cumulative = survey.returns.probabilities(lattice).cumsum()
@@ -79,8 +81,9 @@ def _narrowed(survey: Survey) -> Survey:
 
 
 def affordable(survey: Survey, work: float, least: int) -> int:
-    """The number of grid points for which a pass touches about `work` numbers."""
-    return int(np.clip(work / survey.returns.widths.sum(), least, 1 << 15))
+    """The grid points for which a pass touches about `work` numbers; `least` for one reward."""
+    fewest = least * math.sqrt(survey.paying_steps + 4)
+    return int(np.clip(work / survey.returns.widths.sum(), fewest, max(fewest, 1 << 14)))
 
 
 def lattice_for(survey: Survey, points: int) -> Lattice:

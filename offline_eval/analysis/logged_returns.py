@@ -65,11 +65,13 @@ def misfit(modelled: ReturnDistribution, episodes: Episodes) -> tuple[float, flo
     """The largest and the total gap between a CDF and that of the complete episodes."""
     discounted = episodes.rewards * modelled.gamma ** episodes.steps().astype(np.float64)
     whole = episodes.terminated | (episodes.lengths >= modelled.horizon)
-    returns = np.sort(np.add.reduceat(discounted, episodes.offsets[:-1])[whole]).round(9)
+    returns = np.sort(np.add.reduceat(discounted, episodes.offsets[:-1])[whole])
     if not len(returns):
         return 1.0, math.inf
-    points = np.union1d(returns, modelled.support.round(9))
-    gaps = abs(returns.searchsorted(points, "right") / len(returns) - modelled.cdf(points + 1e-9))
+    # Just above each return, so that round-off does not part those that are equal.
+    points = np.union1d(returns, modelled.support)
+    points += 1e-10 * abs(points).max()
+    gaps = abs(returns.searchsorted(points, "right") / len(returns) - modelled.cdf(points))
     return float(gaps.max()), float(gaps[:-1] @ np.diff(points))
 
 

@@ -21,7 +21,7 @@ from offline_eval.estimators.model import CountedModel, fit_model, hidden_step
 from offline_eval.tabular.dynamics import Dynamics
 
 _MAX_LEVELS = 1 << 14
-_CONTINUOUS_OUTCOMES = 1 << 17  # sets how finely rewards without a common unit are binned
+_CONTINUOUS_OUTCOMES = 1 << 16  # sets how finely rewards without a common unit are binned
 
 
 class RewardModel(NamedTuple):
@@ -69,7 +69,9 @@ def _levels(data: Dataset, model: CountedModel) -> Floats:
     if unit is not None and (high - low) / unit < most:
         return np.union1d(distinct, np.linspace(low, high, round((high - low) / unit) + 1))
     # Quantiles follow the bulk of the rewards, and an even grid follows their tails.
-    shares = np.linspace(0, 1, min(max(_CONTINUOUS_OUTCOMES // outcomes, 48), 512, most))
+    # The more steps a return adds up, the less the detail of each one matters.
+    detail = int(300 / (data.n_steps / data.n_episodes) ** 0.5)
+    shares = np.linspace(0, 1, min(max(min(_CONTINUOUS_OUTCOMES // outcomes, detail), 24), most))
     even = np.linspace(low, high, len(shares))
     return np.union1d(np.quantile(seen, shares, method="inverted_cdf"), even)
 

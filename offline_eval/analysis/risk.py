@@ -36,7 +36,7 @@ from offline_eval.tabular.recursions import Choices
 
 # Budgets, in numbers touched: lattice points times `Returns.widths`, summed over the steps.
 _MODEL_WORK = 2e8
-_LOG_WORK = 2e7
+_LOG_WORK = 1e7
 _ERROR_ENTRIES = 1 << 22  # outcomes that are followed for the standard errors, times points
 _ENOUGH_WEIGHTS = 100  # effective episodes, to prefer logged returns to a model that is in doubt
 
@@ -72,7 +72,7 @@ def return_distribution(
     check_fraction("confidence", confidence, closed=False)
     choices = recursions.policy_choices(mdp, [mdp.check_policy(policy)])
     survey = survey_of(Returns(mdp, choices, check_fraction("gamma", gamma)))
-    lattice = lattice_for(survey, points or affordable(survey, _MODEL_WORK, 1024))
+    lattice = lattice_for(survey, points or affordable(survey, _MODEL_WORK, 256))
     return _distribution(survey, lattice, mdp.value(policy, gamma), mdp.horizon)
 
 
@@ -97,7 +97,7 @@ def distribution_from_log(
 
     def modelled(choices: Choices) -> tuple[ReturnDistribution, Survey, Lattice]:
         survey = survey_of(Returns(model, choices, problem.gamma))
-        lattice = lattice_for(survey, points or affordable(survey, _LOG_WORK, 512))
+        lattice = lattice_for(survey, points or affordable(survey, _LOG_WORK, 160))
         return (
             _distribution(survey, lattice, estimate.value, problem.horizon, rounding),
             survey,
@@ -148,14 +148,14 @@ def _errors(
     problem: Problem, estimate: Estimate, model: CountedModel, survey: Survey, lattice: Lattice
 ) -> Errors:
     """Carry the sampling error of each cell, and of the start, to the masses (the delta method)."""
-    points = affordable(survey, _LOG_WORK / 4, 256)
+    points = affordable(survey, _LOG_WORK / 8, 32)
     if lattice.size > (2 if lattice.spacing != survey.unit else 8) * points:
         lattice = grid_for(survey, points)
     outcomes, starts, weights = _sources(survey, model, estimate, _ERROR_ENTRIES // lattice.size)
     moves = survey.returns.residuals(lattice, outcomes, starts)
     centred = lattice.points - estimate.value
     # The mean's own standard error also allows for cells too thin to show their variance.
-    weights *= max(float(ratio(estimate.stderr**2, weights @ (moves @ centred) ** 2 + 1e-20)), 1)
+    weights *= ratio(estimate.stderr**2, weights @ (moves @ centred) ** 2).clip(1, 100)
     cdf = moves.cumsum(axis=1)
     shortfall = (cdf.cumsum(axis=1) - cdf) * lattice.spacing
     variance = math.sqrt(weights @ (moves @ centred**2) ** 2)

@@ -197,11 +197,12 @@ def _complete(dynamics: Dynamics, shares: Floats) -> Dynamics:
 
 
 def _listed(targets: Targets) -> list[PolicyLike]:
+    if isinstance(targets, Mapping | list | tuple) and not targets:
+        raise InputError("there is no target policy to plan for")
     if isinstance(targets, Mapping):
-        targets = list(targets.values())
+        return list(targets.values())
+    # Nested lists of numbers are the rows of one policy.
     if isinstance(targets, list | tuple):
-        if not targets:
-            raise InputError("there is no target policy to plan for")
         if any(isinstance(t, TabularPolicy) or getattr(t, "ndim", 0) >= 2 for t in targets):
             return list(targets)
     return [targets]  # type: ignore[list-item]

@@ -11,7 +11,7 @@ import math
 import numbers
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from statistics import NormalDist
 from typing import NamedTuple
 
@@ -19,11 +19,19 @@ import numpy as np
 
 from offline_eval.analysis.compare import compare_posed
 from offline_eval.analysis.rewards import fit_rewards
-from offline_eval.analysis.setting import Setting, Targets, complete, normalised, padded, settle
+from offline_eval.analysis.setting import (
+    Pilot,
+    Setting,
+    Targets,
+    complete,
+    normalised,
+    padded,
+    settle,
+)
 from offline_eval.arrays import Floats, ratio
 from offline_eval.data.dataset import Dataset
 from offline_eval.errors import InputError, check_fraction
-from offline_eval.estimators.coverage import never_taken
+from offline_eval.estimators.coverage import UNIDENTIFIED_SHARE, never_taken
 from offline_eval.estimators.estimate import normal_quantile
 from offline_eval.estimators.model import fit_model, partition_of
 from offline_eval.estimators.problem import Problem, pose
@@ -39,7 +47,7 @@ _REPEATED_STEPS = 300_000  # a small log's width varies, so several are drawn, u
 _MOST_REPEATS = 7
 _MOST_ROUNDS = 10
 _TOLERANCE = 0.04
-_TYPICAL = 0.2  # a p-value of stationarity
+_TYPICAL = 0.25  # a p-value of stationarity
 
 
 class NeverEnoughError(InputError):
@@ -77,6 +85,8 @@ def episodes_needed(
     if (half_width is None) == (power is None and difference is None):
         raise InputError("give either half_width, or power or difference to compare two policies")
     setting = settle(source, targets, gamma, horizon)
+    if setting.pilot is not None:
+        _check_pilot(setting.pilot)
     logger = _behavior(setting, behavior)
     if half_width is not None:
         goal = _check_positive("half_width", half_width)
@@ -101,22 +111,20 @@ class _Rehearsal:
 
     def size(self, goal: float, z: float) -> int:
         """The number of episodes whose width is `goal`. In a large log it is z standard errors."""
-        bound, doubt = self._bounds()
-        pilot = self.setting.pilot
-        if pilot and not bound and np.ptp(pilot.problem.data.counts().reward_span) == 0:
-            raise InputError(
-                "every step of the pilot has the same reward, so it shows nothing of the "
-                "variance: log a larger pilot"
-            )
+        bound, doubt, missed = self._bounds()
+        if missed.sum() >= UNIDENTIFIED_SHARE:
+            raise self._uncovered(missed)
         most = max(int(_MOST_STEPS / self._flows.sum()), 2 * _LEAST_EPISODES)
 
         def width(trial: _Trial) -> float:
             return math.hypot(trial.width, z * math.sqrt(doubt / trial.episodes))
 
         guess = min(z * math.sqrt(bound) / goal, 1e150) ** 2
-        trial, episodes = _search(self._run, width, goal, guess, most)
+        trial, episodes = _search(partial(self._run, goal), width, goal, guess, most)
         if episodes is not None:
             return episodes
+        if missed.any():  # A small gap is imputed, but the allowance for it never shrinks.
+            raise self._uncovered(missed)
         if not math.isfinite(trial.width):
             raise NeverEnoughError(
                 f"even {most:,} episodes of this logging policy leave the interval unbounded: "
@@ -131,18 +139,16 @@ class _Rehearsal:
             raise NeverEnoughError(f"a width of {goal:g} would take more than 10^18 episodes")
         return math.ceil(needed)
 
-    def _bounds(self) -> tuple[float, float]:
-        """The largest of the pooled bounds, and the part of it that allows for a thin pilot."""
-        setting, bounds = self.setting, []
+    def _bounds(self) -> tuple[float, float, Floats]:
+        """The largest pooled bound, its part for a thin pilot, and the flow that is not logged."""
+        setting, bounds, gaps = self.setting, [], []
         pairs = [(t, None) for t in setting.targets] if self.power is None else [setting.targets]
         for target, minus in pairs:
             demand = setting.demand(target, minus, stationary=True)
             visits = demand.visits(self._flows)
-            missed = (demand.weight * (visits == 0)).sum(axis=0)
-            if missed.any():
-                raise self._uncovered(missed)
+            gaps.append((demand.weight * (visits == 0)).sum(axis=0))
             bounds.append((demand.bound(self._flows), float(ratio(demand.doubt, visits).sum())))
-        return max(bounds)
+        return *max(bounds), max(gaps, key=np.sum)
 
     def _uncovered(self, missed: Floats) -> NeverEnoughError:
         states, actions = self.setting.states, self.setting.actions
@@ -154,11 +160,13 @@ class _Rehearsal:
             "Give another one (see design_behavior)"
         )
 
-    def _run(self, episodes: int) -> _Trial:
+    def _run(self, goal: float, episodes: int) -> _Trial:
         repeats = int(np.clip(_REPEATED_STEPS / (episodes * self._flows.sum()), 1, _MOST_REPEATS))
         repeats |= 1  # An odd number has a median.
         rng = np.random.default_rng(0)
-        trials = [self._measure(self._draw(episodes, rng)) for _ in range(repeats)]
+        trials = [self._measure(self._draw(episodes, rng))]
+        if trials[0][0] < 3 * goal:  # Far too few episodes need no second opinion.
+            trials += (self._measure(self._draw(episodes, rng)) for _ in range(repeats - 1))
         # A comparison has to succeed in most logs, and not just in a middling one.
         width, stderr, stretches = np.quantile(trials, self.power or 0.5, axis=0, method="nearest")
         return _Trial(episodes, float(width), float(stderr), int(stretches))
@@ -166,7 +174,7 @@ class _Rehearsal:
     def _draw(self, episodes: int, rng: np.random.Generator) -> Problem:
         """A typical log: not one that seems to drift by chance, which widens its interval."""
         mdp = self.setting.mdp
-        for _ in range(4):
+        for _ in range(5):
             log = Dataset(self._collector.metadata, list(self._collector.blocks(episodes, rng)))
             if len(mdp.stretches) > 1 or partition_of(log, mdp.horizon).p_value > _TYPICAL:
                 break
@@ -179,11 +187,14 @@ class _Rehearsal:
                 ((e.interval[1] - e.interval[0]) / 2, e.stderr) for e in TMIS().estimate(problem)
             ]
         else:
-            gap = compare_posed(problem, ["better", "worse"]).difference("better", "worse")
+            comparison = compare_posed(problem, ["better", "worse"])
+            gap = comparison.difference("better", "worse")
+            width = gap.value - gap.interval[0] + NormalDist().inv_cdf(self.power) * gap.stderr
             # In a thin log, imputation makes two policies look more alike than they are.
-            shrinkage = max(_gap(self.setting) - gap.value - 1.5 * gap.stderr, 0)
-            margin = shrinkage + NormalDist().inv_cdf(self.power) * gap.stderr
-            found = [(gap.value - gap.interval[0] + margin, gap.stderr)]
+            thin = any((each.unseen_share or 0) > 0.01 for each in comparison.estimates.values())
+            if thin and (true := _gap(self.setting)) > max(gap.value + gap.stderr, 0):
+                width = width * true / gap.value if gap.value > 0 else math.inf
+            found = [(width, gap.stderr)]
         if np.isnan(found).any():
             return math.inf, math.inf, stretches
         return *max(found), stretches
@@ -230,6 +241,17 @@ def _search(
         if abs(point[1]) < _TOLERANCE or (small and large and large[0] - small[0] < 2 * _TOLERANCE):
             break
     return trial, max(math.ceil(guess), _LEAST_EPISODES)
+
+
+def _check_pilot(pilot: Pilot) -> None:
+    data = pilot.problem.data
+    if data.n_episodes < _LEAST_EPISODES:
+        cause = f"the pilot has only {data.n_episodes} episodes"
+    elif np.ptp(data.counts().reward_span) == 0 and not any(e.stderr for e in pilot.estimates):
+        cause = "every step of the pilot has the same reward"
+    else:
+        return
+    raise InputError(f"{cause}, so it shows too little of the variance: log a larger pilot")
 
 
 def _behavior(setting: Setting, behavior: PolicyLike | None) -> TabularPolicy:

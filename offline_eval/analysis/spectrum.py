@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 # Complex numbers as pairs of floats along the last axis, which real matrices multiply faster.
 Spectra = Floats
 
-_BAND_ENTRIES = 1 << 16  # of one step's arrays, so that they stay in the processor's cache
+_BAND_ENTRIES = 1 << 18  # of one step's arrays: enough to hide NumPy's cost per call
 _KEPT_ENTRIES = 1 << 22  # of the forward pass, which is kept for the backward one
 _ROUND_OFF = 1e-14  # what the transform leaves at returns that cannot occur
 
@@ -56,7 +56,9 @@ def split(rewards: Floats, spacing: float) -> tuple[Ints, Floats]:
     """The lattice point below each reward, and the chance of rounding up that keeps its mean."""
     position = rewards / spacing
     nearest = np.rint(position)
-    position = np.where(abs(position - nearest) < 1e-9, nearest, position)
+    # A tenth that was once stored as a float32 is still a tenth.
+    slack = np.minimum(6e-8 * abs(position) + 1e-14 * abs(position).max(), 1e-4)
+    position = np.where(abs(position - nearest) < slack, nearest, position)
     below = np.floor(position)
     return below.astype(np.int64), position - below
 

@@ -1,6 +1,7 @@
 """`offline-eval plan`: which policy to log with, and for how many episodes."""
 
 import json
+import math
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -21,7 +22,7 @@ from offline_eval.cli.options import (
     PolicyKind,
     parse_env_options,
 )
-from offline_eval.cli.simulate import _read_policy as read_policy
+from offline_eval.cli.simulate import read_policy
 from offline_eval.data.dataset import Dataset
 from offline_eval.data.loading import load_dataset
 from offline_eval.errors import InputError
@@ -124,6 +125,7 @@ def plan(
     if out is not None:
         save_policy(design.policy, out, overwrite=overwrite)
     found = {name: value for name, value in vars(design).items() if name != "policy"}
+    found = {name: None if math.isnan(value) else value for name, value in found.items()}
     found |= {"saving": design.saving, "stationary": stationary, "episodes": episodes}
     found |= {"source": source, **goal, "confidence": confidence, "out": out and str(out)}
     print(json.dumps(found, allow_nan=False) if as_json else _as_text(found, len(targets)))
@@ -181,10 +183,13 @@ def _count(
 
 
 def _as_text(found: dict[str, Any], n_targets: int) -> str:
+    def shown(name: str) -> str:
+        return "unknown" if found[name] is None else f"{found[name]:.4g}"
+
     loggers = _LOGGERS | ({"targets": "the targets in turn"} if n_targets > 1 else {})
     rows = [
-        (loggers["designed"], f"{found['bound']:.4g}", f"{found['expected_return']:.4g}"),
-        (loggers["targets"], f"{found['baseline_bound']:.4g}", f"{found['baseline_return']:.4g}"),
+        (loggers["designed"], shown("bound"), shown("expected_return")),
+        (loggers["targets"], shown("baseline_bound"), shown("baseline_return")),
     ]
     heading = ("Logging with", "n·variance", "own return")
     lines = ["{:<22}{:>12}{:>12}".format(*row) for row in (heading, *rows)]

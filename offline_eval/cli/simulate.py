@@ -137,9 +137,6 @@ def read_policy(source: str, kind: Kind | None, env: gym.Env[Any, Any]) -> Tabul
     return load_policy(source, kind=kind.value if kind else None, states=states, actions=actions)
 
 
-_read_policy = read_policy
-
-
 def _describe(env_id: str) -> dict[str, Any]:
     with closing(gym.make(env_id)) as env:
         options = inspect.signature(type(env.unwrapped)).parameters

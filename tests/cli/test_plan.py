@@ -1,0 +1,71 @@
+import json
+import shlex
+
+import numpy as np
+import pytest
+from planning_kit import scenario
+
+import offline_eval as oe
+from offline_eval.cli import main
+
+MDP, GREEDY, SOFT = scenario("FrozenLake-v1", 20, 0.0, 0.4)
+
+
+@pytest.fixture
+def plan(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    np.save("greedy.npy", GREEDY.probs)
+    np.save("soft.npy", SOFT.probs)
+
+    def plan(arguments, status=0):
+        with pytest.raises(SystemExit) as stop:
+            main(["plan", *shlex.split(arguments)])
+        out, err = capsys.readouterr()
+        assert stop.value.code == status, err
+        return err if status else json.loads(out) if "--json" in arguments else out
+
+    return plan
+
+
+def test_it_saves_a_policy_that_collect_accepts(plan):
+    found = plan("FrozenLake-v1 greedy.npy --horizon 20 --half-width 0.03 --out mu.npy --json")
+    assert found["bound"] == pytest.approx(MDP.cramer_rao_bound(GREEDY, np.load("mu.npy")))
+    assert found["episodes"]["designed"] < found["episodes"]["targets"]
+    episodes = found["episodes"]["designed"]
+    with pytest.raises(SystemExit, match="0"):
+        main(f"collect FrozenLake-v1 --policy mu.npy --episodes {episodes} --out log.h5".split())
+    assert oe.load_dataset("log.h5").horizon == 20
+
+
+def test_a_pilot_that_can_never_do_is_said_so(plan):
+    oe.collect(MDP, GREEDY, 300, "pilot.h5", seed=0)
+    lines = plan("pilot.h5 soft.npy --half-width 0.05").splitlines()
+    assert lines[-1].split() == ["the", "pilot's", "policy", "never", "enough"]
+    assert plan("pilot.h5 soft.npy --json")["baseline_return"] is None
+
+
+def test_options_shape_the_policy(plan):
+    spare = np.flatnonzero(GREEDY.probs[4] == 0)[0]
+    plan(
+        f"FrozenLake-v1 greedy.npy --horizon 20 --forbid 4:{spare} --exploration 0.2 "
+        "--stationary-policy --out mu.npy"
+    )
+    probs = np.load("mu.npy")
+    assert probs[4, spare] == 0
+    assert np.sum(probs < 0.05 - 1e-9) == 1
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("FrozenLake-v1 soft.npy --out greedy.npy", "already exists"),
+        ("FrozenLake-v1 soft.npy --forbid 9", "there is no action '9'"),
+        ("FrozenLake-v1 soft.npy --forbid 1", "takes the forbidden action 1"),
+        ("FrozenLake-v1 soft.npy --behavior uniform", "--behavior needs a goal"),
+        ("missing.h5 soft.npy", "missing.h5"),
+        ("missing.h5 soft.npy --option a=1", "--option is for an environment"),
+        ("CliffWalking-v1 uniform", "give a horizon"),
+    ],
+)
+def test_mistakes_get_one_message(plan, arguments, message):
+    assert message in plan(arguments, status=1)
