@@ -21,6 +21,7 @@ from offline_eval.tabular import gym_model
 from offline_eval.tabular.alignment import align
 from offline_eval.tabular.mdp import TabularMDP
 from offline_eval.tabular.policy import PolicyLike, as_policy
+from offline_eval.tabular.simulation import ObservedMDP
 from offline_eval.tabular.spaces import as_space
 
 # Options that say how an environment is run. The time limit is recorded by itself.
@@ -127,7 +128,7 @@ def _inspect_core(env: Any) -> _Task:
 
 def _model_range(core: Any) -> tuple[float, float] | None:
     try:
-        return TabularMDP.from_env(core, horizon=1).reward_range
+        return ObservedMDP.of(core, 1).mdp.reward_range
     except InputError:
         return None
 

@@ -1,5 +1,6 @@
 """The wrapper that logs a Gymnasium environment."""
 
+from operator import index
 from typing import Any, SupportsFloat
 
 import gymnasium as gym
@@ -12,9 +13,9 @@ from offline_eval.recording.recorder import Behavior, Recorder
 from offline_eval.tabular.gym_model import wrappers
 
 StepResult = tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]
-# An action's index and probability, and for each (reward, observation) that it has led to, the
+# An action's index and probability, and for each observation that it has led to, the reward, the
 # journal's row and the next state.
-Move = tuple[int, float, dict[Any, tuple[bytes, int]]]
+Move = tuple[int, float, dict[Any, tuple[float, bytes, int]]]
 
 _REMEMBERED = 1 << 16
 
@@ -59,12 +60,10 @@ class EpisodeLogger(gym.Wrapper[Any, Any, Any, Any]):
             notes=notes,
         )
         self._track = self._recorder.tracks[0]
-        self._states, self._actions = (
-            self._recorder.metadata.states,
-            self._recorder.metadata.actions,
-        )
-        # Tabular steps repeat, and looking one up costs half as much as checking it again.
-        self._moves: dict[Any, Move] = {}  # by (state, action, action_prob)
+        self._states = self._recorder.metadata.states
+        self._actions = self._recorder.metadata.actions
+        # Tabular steps repeat, and looking one up is much faster than checking it again.
+        self._moves: dict[int | None, dict[Any, Move]] = {}  # by state and action
         self._memory_left = _REMEMBERED
         self._autoresetting = [w for w in wrappers(env) if isinstance(w, gym.wrappers.Autoreset)]
 
@@ -86,24 +85,24 @@ class EpisodeLogger(gym.Wrapper[Any, Any, Any, Any]):
         """Take a step. `action_prob` is the probability with which the agent chose `action`."""
         track = self._track
         try:
-            move = self._moves.get((track.state, action, action_prob))
-        except TypeError:  # Arrays cannot be looked up.
+            move = self._moves[track.state][index(action)]
+        except (KeyError, TypeError):  # A new move, or an action that is no integer.
             move = None
-        if move is None:
+        if move is None or action_prob is not None:
             if track.state is None:
                 return self._step_between_episodes(action)
             move = self._check_move(track.state, action, action_prob)
         try:
             result = seen, reward, terminated, truncated, _ = self.env.step(action)
             try:
-                outcome = move[2].get((reward, seen))
-            except TypeError:
-                outcome = None
-            if outcome is None or len(track.rows) == track.room:
-                self._check_outcome(move, reward, seen)
-            else:
-                row, track.state = outcome
+                usual, row, state = move[2][seen]
+            except (KeyError, TypeError):
+                usual = None
+            if usual is not None and usual == reward and len(track.rows) < track.room:
                 track.rows += row
+                track.state = state
+            else:
+                self._check_outcome(move, reward, seen)
             if terminated or truncated:
                 track.end(terminated)
         except BaseException:
@@ -122,20 +121,21 @@ class EpisodeLogger(gym.Wrapper[Any, Any, Any, Any]):
         probabilities, chosen = self._recorder.probabilities, self._actions.index(action)
         move: Move = chosen, probabilities.find(self._track.length, state, chosen, action_prob), {}
         if probabilities.is_settled(state, chosen):
-            self._remember(self._moves, (state, action, None), move)
+            key = self._actions.element(chosen)
+            if self._may_remember(key):
+                self._moves.setdefault(state, {})[key] = move
         return move
 
     def _check_outcome(self, move: Move, reward: Any, seen: Any) -> None:
         chosen, prob, outcomes = move
         state = self._states.index(seen)
         row = self._track.add(chosen, prob, reward, state)
-        if self._moves:
-            self._remember(outcomes, (reward, seen), (row, state))
+        if self._moves and self._may_remember(seen):
+            outcomes[seen] = float(reward), row, state
 
-    def _remember(self, memory: dict[Any, Any], key: tuple[Any, ...], value: Any) -> None:
-        if self._memory_left and _is_immutable(key):
-            self._memory_left -= 1
-            memory[key] = value
+    def _may_remember(self, key: Any) -> bool:
+        self._memory_left -= 1
+        return self._memory_left > 0 and _is_immutable(key)
 
     def _step_between_episodes(self, action: Any) -> StepResult:
         self._recorder.check_started()
@@ -149,4 +149,4 @@ class EpisodeLogger(gym.Wrapper[Any, Any, Any, Any]):
 def _is_immutable(value: Any) -> bool:
     if isinstance(value, tuple):
         return all(map(_is_immutable, value))
-    return value is None or isinstance(value, int | float | np.generic)
+    return isinstance(value, int | np.integer)

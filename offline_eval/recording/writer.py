@@ -94,9 +94,8 @@ class LogWriter:
         longest = max(len(part.endings) for part in log.parts) - 1
         limit = self.metadata.horizon
         try:
-            if combine([log.metadata, self.metadata]).horizon != limit or longest > (
-                limit or longest
-            ):
+            combined = combine([log.metadata, self.metadata])
+            if combined.horizon != limit or (limit and longest > limit):
                 raise InputError(f"the time limits differ: {log.metadata.horizon} and {limit}")
         except InputError as error:
             raise InputError(f"cannot append to {self.path}: {error}") from error

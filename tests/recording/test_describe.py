@@ -7,6 +7,7 @@ import pytest
 from logging_kit import lake
 
 import offline_eval as oe
+from offline_eval.envs.tabular_env import TabularEnv
 from offline_eval.recording.describe import describe_env
 
 
@@ -64,3 +65,11 @@ def test_sub_environments_of_different_tasks_are_refused():
     mixed = gym.vector.SyncVectorEnv([lake, lambda: lake(is_slippery=False)])
     with pytest.raises(oe.InputError, match=r"sub-environments differ.*is_slippery"):
         describe_env(mixed)
+
+
+def test_environments_built_on_a_model_are_told_apart_by_it():
+    def direct(**options):
+        return task(TabularEnv(oe.TabularMDP.from_env(lake(**options))))
+
+    assert direct() == direct() != direct(is_slippery=False)
+    assert task(gym.make("OfflineEval/ModelFail-v0"))[3] == (-1, 1)
