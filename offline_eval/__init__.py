@@ -1,23 +1,8 @@
 """Off-policy evaluation for tabular, finite-horizon problems."""
 
-from offline_eval.data.dataset import Dataset
-from offline_eval.data.episodes import Episode
-from offline_eval.data.loading import load_dataset
-from offline_eval.errors import InputError
-from offline_eval.estimators.base import Estimator
-from offline_eval.estimators.estimate import Estimate
-from offline_eval.tabular.mdp import TabularMDP
-from offline_eval.tabular.policy import TabularPolicy
-from offline_eval.version import __version__
+import lazy_loader
 
-__all__ = [
-    "Dataset",
-    "Episode",
-    "Estimate",
-    "Estimator",
-    "InputError",
-    "TabularMDP",
-    "TabularPolicy",
-    "__version__",
-    "load_dataset",
-]
+import offline_eval.envs  # noqa: F401  (registers the OfflineEval/ environments)
+
+# The public names are listed in __init__.pyi. Loading them on demand keeps commands quick to start.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

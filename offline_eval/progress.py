@@ -1,18 +1,19 @@
 """Progress bars on standard error: only on a terminal, and only once work has run a second."""
 
-from typing import NoReturn
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
-from tqdm import tqdm
 
+@contextmanager
+def progress_bar(description: str, total: int, unit: str) -> Iterator[Callable[[int], object]]:
+    """Yield a function that advances the bar by some units."""
+    if not (sys.stderr and sys.stderr.isatty()):
+        yield lambda _: None
+        return
+    from tqdm import tqdm
 
-def progress_bar(description: str, total: int | None, unit: str) -> "tqdm[NoReturn]":
-    """Return a bar to use as a context manager and advance with `update`."""
-    return tqdm(
-        desc=description,
-        total=total,
-        unit=f" {unit}",
-        unit_scale=True,
-        delay=1.0,
-        leave=False,
-        disable=None,
-    )
+    with tqdm(
+        desc=description, total=total, unit=f" {unit}", unit_scale=True, delay=1.0, leave=False
+    ) as bar:
+        yield bar.update

@@ -48,13 +48,13 @@ def bootstrap(
         return whole
     estimator = estimator or estimator_named(whole.estimator)
     values = np.empty(resamples)
-    with progress_bar("Resampling", resamples, "fits") as bar:
+    with progress_bar("Resampling", resamples, "fits") as advance:
         for index in range(resamples):
             resample = problem.data.resample(rng)
             # Repeated episodes would pass for dynamics that change at every step.
             share_stretches(problem.data, resample, problem.horizon)
             values[index] = estimator.estimate(replace(problem, data=resample))[0].value
-            bar.update()
+            advance(1)
     fitted = values[~np.isnan(values)]
     if len(fitted) < 0.9 * resamples:
         note = "Too many resamples leave the value unidentified, so this is not a bootstrap's."

@@ -89,10 +89,10 @@ def run_study(
             for first in range(0, repetitions, chunk)
         ]
         runs: list[Run] = []
-        with progress_bar("Study", total, "runs") as bar:
+        with progress_bar("Study", total, "runs") as advance:
             for done in _execute(tasks, workers):
                 runs += done
-                bar.update(len(done))
+                advance(len(done))
     return Study(tuple(runs), confidence)
 
 

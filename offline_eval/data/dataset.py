@@ -221,7 +221,7 @@ class Dataset:
         job = partial(_work_on, work, self.metadata.sources if with_probs else (), with_probs)
         tasks = list(zip(self.parts, self._firsts, strict=False))
         pending: list[list[Result]] = [[]]
-        with progress_bar("Reading", len(tasks), "parts") as bar:
+        with progress_bar("Reading", len(tasks), "parts") as advance:
             for result in run_tasks(job, tasks, self.client):
                 # Merging like with like, as a counter carries, keeps time and memory near linear.
                 pending[0].append(result)
@@ -231,7 +231,7 @@ class Dataset:
                             pending.append([])
                         pending[level + 1].append(merge(results))
                         pending[level] = []
-                bar.update()
+                advance(1)
         return merge([result for results in reversed(pending) for result in results])
 
     def counts(self) -> Counts:

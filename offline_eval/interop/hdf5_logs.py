@@ -32,7 +32,7 @@ def read_each(file: h5py.File, pattern: str, n_episodes: int) -> tuple[Array, In
     room = safe_hdf5.MAX_EXPANSION * file.id.get_filesize()
     arrays: list[Array] = []
     root, usual = file.id, None
-    with progress_bar("Reading", n_episodes, "episodes") as bar:
+    with progress_bar("Reading", n_episodes, "episodes") as advance:
         for episode in range(n_episodes):
             name = pattern.format(episode)
             column = h5d.open(root, name.encode())
@@ -43,7 +43,7 @@ def read_each(file: h5py.File, pattern: str, n_episodes: int) -> tuple[Array, In
             if (room := room - array.nbytes) < 0:
                 raise InputError("its columns declare more bytes than the file holds")
             arrays.append(array)
-            bar.update()
+            advance(1)
     return np.concatenate(arrays), np.array([len(array) for array in arrays])
 
 

@@ -127,13 +127,13 @@ def write(data: Dataset, folder: Path, *, overwrite: bool) -> None:
         replacing(folder / "data" / METADATA_FILE, overwrite=overwrite) as text,
         replacing(folder / "data" / DATA_FILE, overwrite=overwrite) as stream,
         hdf5.create_file(stream) as file,
-        progress_bar("Writing", data.n_episodes, "episodes") as bar,
+        progress_bar("Writing", data.n_episodes, "episodes") as advance,
     ):
         for block in data.blocks():
             columns = _columns(metadata, block, with_probs=any(has_probs))
             for index, steps in enumerate(pairwise(block.offsets.tolist())):
                 _write_episode(file, block.first + index, columns, index, *steps)
-                bar.update()
+                advance(1)
             ours["sources"] += block.sources.tolist()
             unknown = np.flatnonzero(block.final_states == UNKNOWN)
             ours["unknown_final_states"] += (block.first + unknown).tolist()

@@ -245,7 +245,7 @@ def _find_model(env: gym.Env[Any, Any] | TabularMDP, horizon: int) -> ObservedMD
 
 
 def _with_progress(blocks: Iterator[Episodes], episodes: int) -> Iterator[Episodes]:
-    with progress_bar("Collecting", episodes, "episodes") as bar:
+    with progress_bar("Collecting", episodes, "episodes") as advance:
         for block in blocks:
             yield block
-            bar.update(block.n_episodes)
+            advance(block.n_episodes)
