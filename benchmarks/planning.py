@@ -52,8 +52,8 @@ def saving(runs):
     print(f"Saving over logging with the target: predicted, and in {runs} runs of per-step TMIS")
     cases = [
         ("CliffWalkingSlippery", scenario("CliffWalkingSlippery-v1", 30, 0.1, 0.4), 20_000, 3.0),
-        ("RiverSwim", scenario("OfflineEval/RiverSwim-v0", 20, 0.2, 0.4), 2_000, 1.0),
-        ("FrozenLake", scenario("FrozenLake-v1", 30, 0.0, 0.4), 3_000, 1.0),
+        ("RiverSwim", scenario("OfflineEval/RiverSwim-v0", 20, 0.2, 0.4), 10_000, 1.0),
+        ("Gridworld", scenario("OfflineEval/Gridworld-v0", 30, 0.1, 0.4), 10_000, 1.0),
     ]
     for name, (mdp, target, explorer), episodes, least in cases:
 
@@ -64,7 +64,7 @@ def saving(runs):
 
         baseline = error(target)
         for origin, source in [("model", mdp), ("pilot", oe.collect(mdp, explorer, 1000, seed=1))]:
-            design = oe.design_behavior(source, target)
+            design = oe.design_behavior(source, target, episodes=episodes)
             found = baseline / error(design.policy)
             # The logarithm of a ratio of two mean squares has variance 4 / runs.
             noise = 2 / math.sqrt(runs)

@@ -89,7 +89,7 @@ class Allocation:
 
     def _improve(self, policy: Floats, exploration: float, gains: Floats) -> Floats:
         """μ', from the backward pass at the top of this file."""
-        improved = np.empty_like(policy)
+        improved: Floats = np.empty_like(policy)
 
         def choose(step: int, q: Floats) -> Floats:
             q += gains[self._pool_of[step], :, None]
@@ -98,10 +98,10 @@ class Allocation:
             choices = policy[step] * (_totals(improved[step]) / root)
             if exploration:
                 choices += exploration * (self.even[step] - choices)
-            return choices.reshape(-1, 1)
+            return np.reshape(choices, (-1, 1))
 
         recursions.backward(self._unpaid, 1.0, 1, choose)
-        return np.asarray(improved)
+        return improved
 
     def _worth(self, policy: Floats, exploration: float, gains: Floats, flows: Floats) -> Floats:
         """(1, S, A) How fast the cost falls with each probability of a stationary policy."""
@@ -114,7 +114,7 @@ class Allocation:
             return choices
 
         recursions.backward(self._unpaid, 1.0, 1, choose)
-        return worth
+        return np.asarray(worth)
 
     def _visits(self, flows: Floats) -> Floats:
         return self.demand.visits(flows) + _LEAST_VISITS

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from offline_eval.analysis.allocation import Allocation
 from offline_eval.analysis.setting import Demand, Setting, Targets, normalised, settle
 from offline_eval.arrays import Bools, Floats, ratio
 from offline_eval.data.dataset import Dataset
-from offline_eval.errors import InputError, check_fraction
+from offline_eval.errors import InputError, check_count, check_fraction
 from offline_eval.tabular.mdp import TabularMDP
 from offline_eval.tabular.policy import TabularPolicy
 from offline_eval.tabular.recursions import Process
@@ -62,6 +63,7 @@ def design_behavior(
     stationary_policy: bool = False,
     exploration: float | None = None,
     forbidden: Iterable[Any] | None = None,
+    episodes: int | None = None,
     gamma: float = 1.0,
     horizon: int | None = None,
 ) -> BehaviorDesign:
@@ -70,8 +72,11 @@ def design_behavior(
     It minimises the per-step bound, or with `stationary` the one for pooled steps. The policy
     depends on the step unless `stationary_policy`. `exploration` is the chance of an allowed
     action at random; by default, as much as costs 0.3% of the bound. `forbidden` is a boolean
-    mask (A,), (S, A) or (H, S, A), or a list of actions and of (state, action) pairs.
+    mask (A,), (S, A) or (H, S, A), or a list of actions and of (state, action) pairs. `episodes`,
+    the size of the log to come, gives up more of the bound if that log would miss too many pairs.
     """
+    if episodes is not None:
+        episodes = check_count("episodes", episodes, most=10**18)
     if exploration is not None:
         exploration = check_fraction("exploration", exploration)
     setting = settle(source, targets, gamma, horizon)
@@ -84,7 +89,7 @@ def design_behavior(
     steps = len(search.even)
     baseline = demand.bound(wanted)
     distrust = _distrust(setting, wanted, baseline)
-    found, exploration = _design(search, table[:steps], exploration, distrust)
+    found, exploration = _design(search, table[:steps], exploration, distrust, episodes)
     table = whole.explore(table, exploration)
     table[:steps] = found
     probs = table[0] if stationary_policy else table
@@ -105,7 +110,11 @@ def design_behavior(
 
 
 def _design(
-    search: Allocation, follow: Floats, exploration: float | None, distrust: float
+    search: Allocation,
+    follow: Floats,
+    exploration: float | None,
+    distrust: float,
+    episodes: int | None,
 ) -> tuple[Floats, float]:
     """Minimise the cost, then give a little of it up to follow the targets and to explore."""
     best = search.minimise(follow, exploration or 0.0)
@@ -113,7 +122,8 @@ def _design(
     followed = search.flows(follow)
     best += distrust * (follow - best)
     own = search.flows(best)
-    best = search.policy_of(own + _share_to_follow(search, own, followed) * (followed - own), best)
+    share = _share_to_follow(search, own, followed, episodes)
+    best = search.policy_of(own + share * (followed - own), best)
     if exploration is None:
         exploration, limit = _MOST_EXPLORATION, search.cost(search.flows(best)) * (1 + _CONCESSION)
         while search.cost(search.flows(search.explore(best, exploration))) > limit:
@@ -122,16 +132,20 @@ def _design(
     return best, exploration
 
 
-def _share_to_follow(search: Allocation, own: Floats, followed: Floats) -> float:
+def _share_to_follow(
+    search: Allocation, own: Floats, followed: Floats, episodes: int | None
+) -> float:
     """The share of episodes that should go where the targets do.
 
     The bound is content to see a pair that has no variance almost never. A real log has to see
-    it, so the share is as large as is cheap, and larger if a modest log would miss too much.
+    it, so the share is as large as is cheap, and larger if the log would miss too much: one of
+    `episodes`, pooled as the bound is, or else a modest one, pooled as the default would.
     """
-    pooled, needed = _by_stretch(search.process, own), _by_stretch(search.process, followed)
+    pool = search.demand.visits if episodes else partial(_by_stretch, search.process)
+    pooled, needed, size = pool(own), pool(followed), episodes or _MODEST_LOG
 
     def unseen(share: float) -> float:
-        return float(np.sum(needed * np.exp(-_MODEST_LOG * (pooled + share * (needed - pooled)))))
+        return float(np.sum(needed * np.exp(-size * (pooled + share * (needed - pooled)))))
 
     share, limit = 1.0, search.cost(own) * (1 + _CONCESSION)
     tolerated = _UNSEEN_RATIO * unseen(1.0) + _UNSEEN_SHARE
@@ -156,7 +170,7 @@ def _distrust(setting: Setting, wanted: Floats, baseline: float) -> float:
     """How far to keep to the targets at every step, as a pilot may be too thin to know better.
 
     It grows with the chance that a target's episode holds a start or a transition that the pilot
-    missed, which those seen exactly once estimate (Good, 1953), and with the width of the pilot's
+    missed, which those seen exactly once estimate (Good–Turing), and with the width of the pilot's
     intervals, measured against the noise of one episode.
     """
     mdp, pilot = setting.mdp, setting.pilot
@@ -233,7 +247,9 @@ def _allowed(
 
 def _mask(setting: Setting, forbidden: Iterable[Any]) -> Bools:
     states, actions, horizon = setting.states, setting.actions, setting.mdp.horizon
-    entries = forbidden if isinstance(forbidden, np.ndarray) else list(forbidden)
+    if isinstance(forbidden, str) or not isinstance(forbidden, Iterable):
+        raise InputError(f"forbidden must be a list or a mask, not {forbidden!r}")
+    entries = list(forbidden)
     shape = (horizon, states.size, actions.size)
     given = np.array(entries, dtype=object)
     if given.size and isinstance(given.flat[0], bool | np.bool_):
@@ -244,6 +260,12 @@ def _mask(setting: Setting, forbidden: Iterable[Any]) -> Bools:
                 f"not {given.shape}"
             )
         return mask
+    if (
+        given.size > 2
+        and given.shape == shape[-given.ndim :]
+        and all(x in (0, 1) for x in given.flat)
+    ):
+        raise InputError("forbidden looks like a mask of 0 and 1: give it as booleans")
     mask = np.zeros(shape[1:], dtype=bool)
     for entry in entries:
         if not isinstance(entry, tuple | list | np.ndarray):

@@ -202,9 +202,10 @@ def _listed(targets: Targets) -> list[PolicyLike]:
     if isinstance(targets, Mapping):
         return list(targets.values())
     # Nested lists of numbers are the rows of one policy.
-    if isinstance(targets, list | tuple):
-        if any(isinstance(t, TabularPolicy) or getattr(t, "ndim", 0) >= 2 for t in targets):
-            return list(targets)
+    if isinstance(targets, list | tuple) and any(
+        isinstance(each, TabularPolicy) or getattr(each, "ndim", 0) >= 2 for each in targets
+    ):
+        return list(targets)
     return [targets]  # type: ignore[list-item]
 
 

@@ -80,6 +80,9 @@ def plan(
         list[str] | None,
         typer.Option(metavar="[STATE:]ACTION", help="Never take this action. Repeat for several."),
     ] = None,
+    log_size: Annotated[
+        int | None, typer.Option("--episodes", help="Make sure that a log this small sees enough.")
+    ] = None,
     confidence: Annotated[float, typer.Option(help="The level of the intervals.")] = 0.95,
     policy_kind: PolicyKind = None,
     option: EnvOptions = None,
@@ -105,6 +108,7 @@ def plan(
         stationary_policy=stationary_policy,
         exploration=exploration,
         forbidden=[_forbidden(text, opened) for text in forbid or ()],
+        episodes=log_size,
         gamma=gamma,
         horizon=horizon,
     )

@@ -76,6 +76,16 @@ def test_a_pair_without_variance_is_still_seen():
     assert design.bound <= 1.01 * 0.25
 
 
+def test_a_stated_size_of_log_sees_every_step_of_a_certain_action():
+    mdp, target = scenario("OfflineEval/RiverSwim-v0", 20, 0.2)
+
+    def unseen(**options):
+        logged = mdp.occupancy(oe.design_behavior(mdp, target, **options).policy)
+        return np.sum(mdp.occupancy(target) * (1 - logged) ** 2000)
+
+    assert unseen(episodes=2000) < 0.011 < 0.1 < unseen()
+
+
 def test_a_deterministic_environment_is_logged_much_as_the_target_acts():
     mdp, target = scenario("CliffWalking-v1", 20, 0.1)
     design = oe.design_behavior(mdp, target)
@@ -120,6 +130,11 @@ def test_states_where_nobody_acts_may_have_every_action_forbidden():
         ({"forbidden": [7]}, "7 is not in the space"),
         ({"forbidden": [(0, 1, 1)]}, "booleans, actions or"),
         ({"forbidden": [True]}, r"has shape \(2,\), \(1, 2\) or \(1, 1, 2\), not \(1,\)"),
+        ({"forbidden": 1}, "a list or a mask, not 1"),
+        (
+            {"source": bandit([0], [1], [2]), "targets": [[0, 0, 1]], "forbidden": [0, 1, 0]},
+            "booleans",
+        ),
         ({"exploration": 2}, "exploration must be a number from 0 to 1"),
         ({"targets": []}, "no target policy"),
         ({"source": "FrozenLake-v1"}, "TabularMDP.from_env"),
