@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
 WIDTH = 80
+_NOISE = 1e-12  # A relative error this small is that of floating point.
 
 
 class Table(NamedTuple):
@@ -102,26 +103,30 @@ def percent(share: float) -> str:
 
 def number(value: float, error: float = 0.0) -> str:
     """`value` down to the second digit of its error, or to six digits if it has none."""
-    if not (math.isfinite(value) and 1e-12 * abs(value) < error < math.inf):
+    if not (math.isfinite(value) and _NOISE * abs(value) < error < math.inf):
         return f"{value + 0.0:.6g}"
     places = 1 - math.floor(math.log10(error))
+    if abs(value) > 1e-6 * error:
+        # −13 never becomes −10, nor 0.0004 zero: a reader would draw another conclusion.
+        lead = -math.floor(math.log10(abs(value)))
+        places = max(places, lead, min(lead + 2, 0))
     value = round(value, places) + 0.0  # Adding 0 turns −0 into 0.
     if -6 < places < 9:
         return f"{value:.{max(places, 0)}f}"
-    return f"{value:.{max(math.floor(math.log10(abs(value))) + places, 0)}e}" if value else "0"
+    return f"{value:.{math.floor(math.log10(abs(value))) + places}e}" if value else "0"
 
 
 def measurement(value: float, stderr: float, interval: Sequence[float]) -> tuple[str, str, str]:
     """A value, its standard error and its interval, with the digits that they justify."""
     low, high = interval
-    sizes = (stderr, (high - low) / (20 if math.isnan(value) else 5))
-    error = max(filter(math.isfinite, sizes), default=0.0)
-    ends = "unbounded"
-    if math.isfinite(low) or math.isfinite(high):
-        ends = f"{number(low, error)} to {number(high, error)}"
+    error = max(filter(math.isfinite, (stderr, (high - low) / 5)), default=0.0)
+    ends = " to ".join(number(x, abs(x) / 100 if math.isnan(value) else error) for x in interval)
+    if math.isinf(low) and math.isinf(high):
+        ends = "unbounded"
     if math.isnan(value):
         return "not identified", "", ends
-    return number(value, error), "" if math.isnan(stderr) else number(stderr, error), ends
+    spread = "0" if stderr <= _NOISE * abs(value) else number(stderr, stderr)
+    return number(value, error), "" if math.isnan(stderr) else spread, ends
 
 
 def as_text(blocks: Iterable[Block]) -> str:

@@ -77,11 +77,11 @@ class Diagnostics(Displayed):
         return [*self.estimate.blocks(), "Checks", *(f"- {x}" for x in self.checks), *self.advice()]
 
     def advice(self) -> list[Block]:
-        """The `weak_pairs` as a table, if there are any."""
-        header = ("state", "action", "times logged", "uses an episode", "share of doubt")
+        """The first few `weak_pairs` as a table, if there are any."""
+        header = ("state", "action", "times logged", "uses per episode", "share of doubt")
         rows = [
             (x.state, x.action, f"{x.visits:,}", f"{x.uses:.2f}", f"{x.blame:.0%}")
-            for x in self.weak_pairs
+            for x in self.weak_pairs[:5]
         ]
         return ["More data would help most here:", Table(header, rows, "<<>>>")] if rows else []
 
@@ -174,13 +174,19 @@ def _coverage_check(estimate: Estimate, unseen_uses: float, weak: tuple[WeakPair
     share = min(unseen_uses, 1.0) if estimate.unseen_share is None else estimate.unseen_share
     amount = "None" if share < 1e-9 else "Under 0.1%" if share < 0.001 else f"{share:.1%}"
     text = f"{amount} of the target's episodes take an action that the log has not seen there."
-    pairs = [f"state {x.state}, action {x.action} (logged {x.visits:,} times)" for x in weak[:3]]
+    pairs = [f"state {x.state}, action {x.action} ({_times_logged(x.visits)})" for x in weak[:3]]
     advice = f" More data would help most at {'; '.join(pairs)}." if pairs else ""
     return Check("Coverage", share < 0.05, text + advice)
 
 
+def _times_logged(visits: int) -> str:
+    return {0: "never logged", 1: "logged once"}.get(visits, f"logged {visits:,} times")
+
+
 def _size_check(estimate: Estimate) -> Check:
     size = estimate.effective_sample_size
+    if not estimate.identified:
+        return Check("Effective sample size", False, "No number of such episodes would be enough.")
     text = (
         f"The {estimate.n_episodes:,} logged episodes say as much about the target as about "
         f"{size:,.0f} of its own would."

@@ -2,10 +2,11 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from enum import StrEnum
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -98,7 +99,6 @@ def evaluate(
     if bootstrap is not None:
         check_count("--bootstrap", bootstrap, least=20, most=1_000_000)
     logs = [dataset, *filter(_is_log, files), *(more_logs or ())]
-    saved = _named([path for path in files if path not in logs[1:]])
     if report is not None:
         from offline_eval.report import page
 
@@ -106,19 +106,19 @@ def evaluate(
             raise InputError(f"--report {report} would replace a file that is being read")
         page.check_ready(report, overwrite=overwrite)
     data = _load_logs(logs)
+    saved = _named([path for path in files if path not in logs[1:]])
     spaces: dict[str, Any] = {"states": data.metadata.states, "actions": data.metadata.actions}
     kind: Any = policy_kind.value if policy_kind else None
-    policies = [load_policy(path, kind=kind, **spaces) for path in saved.values()]
-    with _cluster(scheduler) as client:
-        problem = pose(
-            data,
-            policies,
-            gamma=gamma,
-            horizon=horizon,
-            confidence=confidence,
-            reward_range=reward_range,
-            client=client,
-        )
+    policies = {x: load_policy(path, kind=kind, **spaces) for x, path in saved.items()}
+    ask = partial(
+        pose, gamma=gamma, horizon=horizon, confidence=confidence, reward_range=reward_range
+    )
+
+    def evaluate_alone(name: str) -> None:
+        Default().estimate(ask(data, [policies[name]], client=client))
+
+    with _cluster(scheduler) as client, _blaming(saved, evaluate_alone):
+        problem = ask(data, list(policies.values()), client=client)
         assessment = Assessment(problem, list(saved), estimators, bootstrap)
         bounds = {x: _bound(problem.only(k)) for k, x in enumerate(saved) if guarantee}
         if as_json:
@@ -201,6 +201,23 @@ def _bound(problem: Problem) -> float:
         reward_range=problem.reward_range,
         client=problem.data.client,
     )
+
+
+@contextmanager
+def _blaming(saved: dict[str, Path], attempt: Callable[[str], None]) -> Iterator[None]:
+    """Put a policy's file into an error that some of the policies cause, and others do not."""
+    try:
+        yield
+    except InputError as error:
+        faults = []
+        for name, path in saved.items() if len(saved) > 1 else ():
+            try:
+                attempt(name)
+            except InputError as own:
+                faults.append(f"{path}: {own}")
+        if 0 < len(faults) < len(saved):
+            raise InputError(faults[0]) from error
+        raise
 
 
 @contextmanager

@@ -76,9 +76,14 @@ class Assessment:
         return isinstance(self.estimators[0], Default)
 
     @property
+    def paired(self) -> bool:
+        """Whether there are several policies with paired differences between them."""
+        return self.by_default and len(self.names) > 1
+
+    @property
     def simultaneous(self) -> bool:
         """Whether the intervals of the `leading` estimates and of the logger hold at once."""
-        return self.by_default and len(self.names) > 1 and self.resamples is None
+        return self.paired and self.resamples is None
 
     @cached_property
     def comparison(self) -> Comparison:
@@ -101,7 +106,7 @@ class Assessment:
 
         for k, name in enumerate(self.names):
             if name in names and name not in self._distributions:
-                found = distribution_from_log(self.problem.only(k), self._defaults[k])
+                found = distribution_from_log(self.problem.only(k), self.defaults[k])
                 self._distributions[name] = found
         return {name: self._distributions[name] for name in names}
 
@@ -110,7 +115,8 @@ class Assessment:
         return {}
 
     @cached_property
-    def _defaults(self) -> list[Estimate]:
+    def defaults(self) -> list[Estimate]:
+        """What `evaluate` gives each policy alone."""
         return Default().estimate(self.problem)
 
     def _answers(self, estimator: Estimator) -> list[Row]:
@@ -127,7 +133,7 @@ class Assessment:
     def _estimates(self, estimator: Estimator) -> list[Estimate]:
         if not isinstance(estimator, Default):
             return estimator.estimate(self.problem)
-        return [self.comparison[x] for x in self.names] if self.simultaneous else self._defaults
+        return [self.comparison[x] for x in self.names] if self.simultaneous else self.defaults
 
     def _answer(self, estimator: Estimator, k: int) -> Row:
         from offline_eval.analysis.bootstrap import bootstrap

@@ -1,5 +1,7 @@
 """What an assessment comes to, in a few sentences."""
 
+import math
+
 from offline_eval.analysis.comparison import LOGGER, Difference
 from offline_eval.display import percent
 from offline_eval.estimators.estimate import Estimate, some_of
@@ -13,12 +15,15 @@ def conclusion(assessment: Assessment) -> list[str]:
     best, *others = leading
     if best in unknown:
         return [_cannot_tell(unknown, leading[best])]
-    sentences = [_verdict(assessment, best, len(leading) - len(unknown))]
+    sentences = [
+        *_dissent(assessment, best),
+        _verdict(assessment, best, len(leading) - len(unknown)),
+    ]
     rivals = [name for name in others if name not in unknown]
     if close := [x for x in rivals if _difference(assessment, best, x).verdict != "better"]:
-        sentences.append(f"The log does not show that it is better than {some_of(close)}.")
+        sentences.append(f"The log does not show that it is better than {_quoted(close)}.")
     elif rivals:
-        sentences.append(f"It is clearly better than {some_of(rivals)}.")
+        sentences.append(f"It is clearly better than {_quoted(rivals)}.")
     if unknown:
         sentences.append(_cannot_tell(unknown, leading[unknown[0]]))
     # Dynamics that change over time are allowed for, and put no doubt on the answer.
@@ -26,10 +31,24 @@ def conclusion(assessment: Assessment) -> list[str]:
     return sentences + [str(x) for x in checks if not x.ok and x.name != "Stationarity"]
 
 
+def _dissent(assessment: Assessment, best: str) -> list[str]:
+    """A warning, where an estimator that was asked for by name is at odds with the default."""
+    named, default = assessment.leading[best], assessment.defaults[assessment.names.index(best)]
+    (low, high), (least, most) = named.interval, default.interval
+    agree = (low <= most and least <= high) or math.isclose(named.value, default.value)
+    if assessment.by_default or (default.identified and agree):
+        return []
+    value, _, ends = default.cells()
+    return [
+        f"Do not rely on {named.estimator} here: by the default estimator, which checks its "
+        f"assumptions on the log, the value of “{best}” is {value} ({ends})."
+    ]
+
+
 def _verdict(assessment: Assessment, best: str, ranked: int) -> str:
     estimate, logger = assessment.leading[best], assessment.logger
     value, _, ends = estimate.cells()
-    subject = best if ranked == 1 else f"{best} ranks first of {ranked:,} and"
+    subject = f"The policy “{best}”" + f" ranks first of {ranked:,} and" * (ranked > 1)
     method = "" if assessment.by_default else f" by {estimate.estimator}"
     claim = (
         f"{subject} would earn about {value} an episode "
@@ -54,9 +73,13 @@ def _difference(assessment: Assessment, first: str, second: str) -> Difference:
     return Difference(first, second, one.value - other.value, one.stderr + other.stderr, ends)
 
 
+def _quoted(names: list[str]) -> str:
+    return some_of([f"“{name}”" for name in names])
+
+
 def _cannot_tell(names: list[str], first: Estimate) -> str:
-    claim = f"This log cannot tell what {some_of(names)} would earn"
+    claim = f"This log cannot tell what {_quoted(names)} would earn"
     if not first.gaps:
         return f"{claim}."
-    subject = "it" if len(names) == 1 else names[0]
+    subject = "it" if len(names) == 1 else _quoted(names[:1])
     return f"{claim}: {subject} does what the log never shows, such as {first.gaps[0]}."

@@ -40,8 +40,10 @@ def plot_coverage(diagnostics: Diagnostics, ax: Axes | None = None) -> Axes:
     keys = [Line2D([], [], ls="", color=colour, marker=mark) for _, colour, mark in kinds.values()]
     drawing.legend_above(ax, keys, list(kinds))
     drawing.label_rows(ax, [short(diagnostics.states.label(x)) for x in states.tolist()])
-    names = [short(diagnostics.actions.label(x), 18, lines=1) for x in actions.tolist()]
-    upright = (max(map(len, names)) + 1) * len(names) > (75 if len(names) > 12 else 55)
+    names = [diagnostics.actions.label(x) for x in actions.tolist()]
+    room = max(54 // len(names) - 1, 2)  # letters side by side under one column
+    upright = room < min(max(map(len, names)), 8)
+    names = [short(name, 20, 1) if upright else short(name, room, 3) for name in names]
     ax.set_xticks(range(len(names)), names, rotation=90 * upright, fontsize="small", **AS_TEXT)
     used = coverage.uses > 1e-9
     ax.set(

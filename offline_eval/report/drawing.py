@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import math
+import textwrap
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -44,8 +44,9 @@ def short(label: str, width: int = 30, lines: int = 2) -> str:
     text, room = printable(label), width * lines
     if len(text) > room:
         text = f"{text[: room // 2]}…{text[-((room - 1) // 2) :]}"
-    size = math.ceil(len(text) / math.ceil(len(text) / width)) if text else 1
-    return "\n".join(text[start : start + size] for start in range(0, len(text), size))
+    by_word = textwrap.wrap(text, width)
+    by_letter = [text[start : start + width] for start in range(0, len(text), width)]
+    return "\n".join(by_word if len(by_word) <= lines else by_letter)
 
 
 def label_rows(ax: Axes, labels: Sequence[str]) -> None:

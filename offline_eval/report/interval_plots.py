@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from offline_eval.analysis.comparison import LOGGER, Comparison, Difference
+from offline_eval.arrays import Floats
 from offline_eval.display import percent
 from offline_eval.errors import InputError
 from offline_eval.estimators.estimate import Estimate
@@ -65,16 +66,18 @@ def _draw(
     ends = np.array([row.interval for row in rows])
     left, right = _limits(np.append(values, shown), ends)
     heights, known = np.arange(len(rows)), np.isfinite(values)
-    styles = ["-" if each else ":" for each in known]
-    ax.hlines(heights, *ends.clip(left, right).T, colors=colours, linestyles=styles, linewidth=2)
-    tints = np.array(colours)
+    tints, (starts, stops) = np.array(colours), ends.clip(left, right).T
+    bars = ax.hlines(heights, starts, stops, colors=colours, linewidth=2)
+    bars.set(linestyle=np.where(known, "-", ":").tolist())
     ax.scatter(values[known], heights[known], c=tints[known], s=30, zorder=3)
     for edge, off, arrow in ((left, ends[:, 0] < left, "<"), (right, ends[:, 1] > right, ">")):
         ax.scatter(np.full(off.sum(), edge), heights[off], c=tints[off], marker=arrow, s=45)
+    inset = (right - left) / 8
+    middles = ((starts + stops) / 2).clip(left + inset, right - inset)
     for height in heights[~known]:
         ax.annotate(
             "not identified",
-            (float(np.clip(ends[height], left, right).mean().clip(*_inner(left, right))), height),
+            (middles[height], height),
             xytext=(0, 3),
             textcoords="offset points",
             ha="center",
@@ -89,11 +92,7 @@ def _draw(
     ax.set_axisbelow(True)
 
 
-def _inner(left: float, right: float) -> tuple[float, float]:
-    return left + (right - left) / 8, right - (right - left) / 8
-
-
-def _limits(values: np.ndarray, ends: np.ndarray) -> tuple[float, float]:
+def _limits(values: Floats, ends: Floats) -> tuple[float, float]:
     """Room for every value, and for each interval that would not dwarf all the others."""
     values = values[np.isfinite(values)]
     reaches = np.diff(ends).ravel()

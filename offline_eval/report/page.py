@@ -170,7 +170,7 @@ def _coverage(assessment: Assessment) -> list[dict[str, Any]]:
         sections.append(
             {
                 "name": name,
-                "by_pair": _picture(plot_coverage, own, max(height, 3)),
+                "by_pair": _picture(plot_coverage, own, max(height, 3.6)),
                 "by_step": _picture(plot_coverage_by_step, own, 2.6),
                 "advice": own.advice(),
             }
@@ -179,10 +179,7 @@ def _coverage(assessment: Assessment) -> list[dict[str, Any]]:
 
 
 def _returns(assessment: Assessment) -> dict[str, Any]:
-    try:
-        found = assessment.distributions(list(assessment.leading)[:_MOST_CURVES])
-    except InputError as error:
-        return {"picture": None, "blocks": [f"The distribution cannot be computed: {error}."]}
+    found = assessment.distributions(list(assessment.leading)[:_MOST_CURVES])
     known = {name: each for name, each in found.items() if each.identified}
     return {
         "picture": _picture(plot_returns, known, 3.8) if known else None,
@@ -190,7 +187,7 @@ def _returns(assessment: Assessment) -> dict[str, Any]:
         "blocks": [
             *(summary.risk_blocks(known) if known else ()),
             *(
-                f"This log does not identify the distribution for {x}."
+                f"This log does not identify the distribution for “{x}”."
                 for x in found
                 if x not in known
             ),
@@ -202,7 +199,7 @@ def _provenance(assessment: Assessment, logs: Sequence[str]) -> Table:
     problem, data = assessment.problem, assessment.problem.data
     used = ", ".join(dict.fromkeys(each.estimator for each in assessment.leading.values()))
     methods = [
-        f"{used} (the default)"
+        f"the default, which chose {used}"
         if isinstance(x, Default)
         else repr(x)
         if is_dataclass(x)
@@ -213,11 +210,12 @@ def _provenance(assessment: Assessment, logs: Sequence[str]) -> Table:
     rows = {
         "log": ", ".join(logs) or "held in memory",
         "environment": data.metadata.env_id,
-        "size": f"{data.n_episodes:,} episodes, {data.n_steps:,} steps, "
-        f"{data.n_states:,} states, {data.n_actions:,} actions",
+        "episodes": f"{data.n_episodes:,}",
+        "steps": f"{data.n_steps:,}",
+        "states × actions": f"{data.n_states:,} × {data.n_actions:,}",
         "estimator": "; ".join(methods),
-        "horizon": f"{problem.horizon:,} steps",
-        "discount": f"{problem.gamma:.12g} a step",
+        "horizon, in steps": f"{problem.horizon:,}",
+        "discount per step": f"{problem.gamma:.12g}",
         "reward of a step": rewards or "no range declared",
         "version": f"offline-eval {__version__}",
     }

@@ -21,12 +21,11 @@ TAIL = 0.05  # Risk is that of the worst twentieth of the episodes.
 
 def summary(assessment: Assessment, bounds: Mapping[str, float], *, risk: bool) -> list[Block]:
     """All that the terminal shows. `bounds` holds the guaranteed lower bounds, if any."""
-    paired = assessment.by_default and len(assessment.names) > 1
     notes = note_items(assessment)
     return [
         assessment.logger.setting + (". All the intervals hold at once." * assessment.simultaneous),
         values(assessment),
-        *(assessment.comparison.difference_tables() if paired else ()),
+        *(assessment.comparison.difference_tables() if assessment.paired else ()),
         bounds_table(assessment, bounds) if bounds else "",
         *(risk_blocks(assessment.distributions(list(assessment.leading))) if risk else ()),
         "Notes" * bool(notes),
@@ -97,7 +96,7 @@ def risk_blocks(distributions: Mapping[str, ReturnDistribution]) -> list[Block]:
             ("cvar", f"CVaR (worst {percent(TAIL)})"),
         ):
             value, _, ends = measurement(risk[measure], math.nan, risk[f"{measure}_interval"])
-            rows.append((name, title, value, ends))
+            rows.append((name if measure == "std" else "", title, value, ends))
     rounding = max(each.grid_error if each.identified else 0 for each in distributions.values())
     return [
         Table(("policy", "return", "value", "interval"), rows, "<<>>"),
@@ -108,8 +107,8 @@ def risk_blocks(distributions: Mapping[str, ReturnDistribution]) -> list[Block]:
 
 def as_dict(assessment: Assessment, bounds: Mapping[str, float], *, risk: bool) -> dict[str, Any]:
     """The same for programs. "policies" has an entry for each policy and estimator, in order."""
-    problem, paired = assessment.problem, assessment.by_default and len(assessment.names) > 1
-    compared = assessment.comparison.to_dict() if paired else {}
+    problem = assessment.problem
+    compared = assessment.comparison.to_dict() if assessment.paired else {}
     extras: dict[str, dict[str, Any]] = {name: {} for name in assessment.names}
     for name, bound in bounds.items():
         extras[name]["lower_bound"] = bound
