@@ -179,7 +179,14 @@ def _coverage(assessment: Assessment) -> list[dict[str, Any]]:
 
 
 def _returns(assessment: Assessment) -> dict[str, Any]:
-    found = assessment.distributions(list(assessment.leading)[:_MOST_CURVES])
+    names = list(assessment.leading)[:_MOST_CURVES]
+    if not all(map(assessment.quick_to_distribute, names)):
+        why = "The distribution of returns is slow to compute for a task this large"
+        return {
+            "picture": None,
+            "blocks": [f"{why}; ask for it with --risk or return_distribution."],
+        }
+    found = assessment.distributions(names)
     known = {name: each for name, each in found.items() if each.identified}
     return {
         "picture": _picture(plot_returns, known, 3.8) if known else None,

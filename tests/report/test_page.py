@@ -101,6 +101,21 @@ def test_thirty_policies_and_how_it_was_made(tmp_path):
     assert len(page) < 500_000
 
 
+def test_a_distribution_that_would_take_minutes_is_left_out(tmp_path):
+    rng, episodes, horizon = np.random.default_rng(0), 400, 200
+    data = oe.Dataset.from_arrays(
+        states=rng.integers(500, size=episodes * horizon),
+        actions=np.zeros(episodes * horizon, int),
+        rewards=rng.normal(size=episodes * horizon),
+        lengths=np.full(episodes, horizon),
+        terminated=np.zeros(episodes, bool),
+        n_states=500,
+        n_actions=1,
+    )
+    oe.write_report(data, np.ones((500, 1)), tmp_path / "r.html")
+    assert "slow to compute" in section((tmp_path / "r.html").read_text("utf-8"), "returns")
+
+
 def test_named_estimators_get_a_row_each_and_no_paired_claim(tmp_path):
     oe.write_report(bandit(), LEFT, tmp_path / "r.html", estimators=[oe.MonteCarlo(), oe.WIS()])
     page = (tmp_path / "r.html").read_text(encoding="utf-8")
