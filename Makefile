@@ -24,7 +24,7 @@ test-lowest:
 		| sed 's/"//g; s/\[.*\]//; s/>=/==/' > .venv-lowest/lowest.txt
 	.venv-lowest/bin/python -m pip install --quiet --constraint .venv-lowest/lowest.txt \
 		--editable ".[all]" hypothesis pytest pytest-xdist
-	.venv-lowest/bin/pytest -q -n 2
+	.venv-lowest/bin/pytest -q -n 2 -W ignore::DeprecationWarning
 
 accuracy: .venv/dev-installed
 	$(BIN)/python -m pip install --quiet --no-deps icu-sepsis

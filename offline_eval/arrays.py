@@ -30,14 +30,16 @@ def sum_by(group: Ints, values: ArrayLike, size: int) -> Floats:
 def ratio(numerator: ArrayLike, denominator: ArrayLike, otherwise: float = 0.0) -> Floats:
     """Divide, with `otherwise` where the denominator is 0."""
     top, bottom = np.asarray(numerator), np.asarray(denominator)
-    out = np.full(np.broadcast_shapes(top.shape, bottom.shape), otherwise, dtype=np.float64)
+    if bottom.all():
+        return np.asarray(top / bottom, dtype=np.float64)
+    out = np.full(np.broadcast(top, bottom).shape, otherwise, dtype=np.float64)
     np.divide(top, bottom, out=out, where=bottom != 0)
     return out
 
 
 def scaled(size: ArrayLike, factor: ArrayLike) -> Floats:
     """Multiply, where a factor of 0 wins over an infinite size."""
-    product = np.zeros(np.broadcast_shapes(np.shape(size), np.shape(factor)))
+    product = np.zeros(np.broadcast(size, factor).shape)
     np.multiply(size, factor, out=product, where=np.not_equal(factor, 0))
     return product
 
@@ -65,10 +67,13 @@ def sort_with_order(keys: Ints) -> tuple[Ints, Ints]:
 def group_keys(keys: Ints) -> tuple[Ints, Ints]:
     """Return the distinct non-negative keys in order, and each entry's position among them."""
     span = int(keys.max(initial=0)) + 1
-    if span <= 4 * len(keys):
+    if span <= 32 * len(keys):
+        keys = keys.astype(np.intp, copy=False)
         present = np.zeros(span, dtype=bool)
         present[keys] = True
-        return np.flatnonzero(present), (np.cumsum(present) - 1)[keys]
+        distinct, position = np.flatnonzero(present), np.empty(span, dtype=np.int32)
+        position[distinct] = np.arange(len(distinct))
+        return distinct, position.take(keys).astype(np.intp)
     ordered, order = sort_with_order(keys)
     firsts, run = runs(ordered)
     group = np.empty_like(run)

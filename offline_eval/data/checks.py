@@ -1,7 +1,9 @@
 """The checks that episodes pass once, where they enter: from arrays, a file or a journal."""
 
 import math
+import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,10 +11,13 @@ from numpy.typing import ArrayLike, NDArray
 
 from offline_eval.arrays import Bools, Floats, Ints
 from offline_eval.data.episodes import UNKNOWN, Episodes
+from offline_eval.data.execution import run_tasks
 from offline_eval.data.metadata import Metadata
 from offline_eval.errors import MAX_HORIZON, InputError
 
 Place = Callable[[int], str]
+
+_THREADED_STEPS = 1 << 19
 
 
 def check_episodes(
@@ -54,17 +59,29 @@ def check_episodes(
     if isinstance(final_states, list | tuple):
         final_states = [UNKNOWN if state is None else state for state in final_states]
     origins = per_episode("sources", sources, 0, len(metadata.sources) - 1)
-    probs = None
-    if action_probs is not None:
+
+    def checked_probs() -> Floats | None:
+        if action_probs is None:
+            return None
         probs = per_step("action_probs", action_probs).astype(np.float64, copy=copy)
         logged = np.array([source.logged_probs for source in metadata.sources])
         _check_probs(probs, lambda: np.repeat(logged[origins], sizes), step)
-    paid = _rewards(per_step("rewards", rewards), metadata.reward_range, step)
+        return probs
+
+    def checked_rewards() -> Floats:
+        paid = _rewards(per_step("rewards", rewards), metadata.reward_range, step)
+        return paid.copy() if copy else paid
+
+    checks: list[Callable[[], Any]] = [
+        partial(step_indices, "states", states, metadata.states.size),
+        partial(step_indices, "actions", actions, metadata.actions.size),
+        checked_rewards,
+        checked_probs,
+    ]
+    # Copying a large log takes as long as evaluating it, unless the columns go side by side.
+    run = run_tasks if copy and offsets[-1] > _THREADED_STEPS else map
     return Episodes(
-        states=step_indices("states", states, metadata.states.size),
-        actions=step_indices("actions", actions, metadata.actions.size),
-        rewards=paid.copy() if copy else paid,
-        action_probs=probs,
+        *run(operator.call, checks),
         lengths=sizes,
         terminated=per_episode("terminated", terminated, 0, 1).astype(bool),
         final_states=per_episode("final_states", final_states, UNKNOWN, metadata.states.size - 1),

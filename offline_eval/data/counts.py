@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ from offline_eval.data.episodes import Episodes
 from offline_eval.errors import InputError
 
 # Steps worked on at a time, so that the temporaries stay in the processor's cache.
-BLOCK_STEPS = 1 << 15
+_BLOCK_STEPS = 1 << 17
 _DENSE_KEYS = 1 << 22
 
 
@@ -116,57 +116,92 @@ def merge_counts(parts: Sequence[Counts]) -> Counts:
 
 def count(episodes: Episodes, n_states: int, n_actions: int, folds: int = 1) -> list[Counts]:
     """Count episodes in one pass. Episode i of the dataset goes to fold i mod `folds`."""
-    per_step = n_states * n_actions * (n_states + 2)
-    per_fold = per_step * int(episodes.lengths.max())
-    span = per_fold * folds
-    if span >= 1 << 63:
+    per_step, longest = n_states * n_actions * (n_states + 2), int(episodes.lengths.max())
+    if per_step * longest * folds >= 1 << 63:
         raise InputError(
-            f"{n_states:,} states, {n_actions:,} actions and {episodes.lengths.max():,} steps "
+            f"{n_states:,} states, {n_actions:,} actions and {longest:,} steps "
             "are above the limit: steps × states² × actions must stay below 2^63"
         )
+    blocks = list(episodes.pieces(_BLOCK_STEPS))
+    transitions: Iterable[Ints] = (_transitions(block, n_states, n_actions) for block in blocks)
+    room, occurring = min(_DENSE_KEYS, 16 * episodes.n_steps), None
+    if room < per_step * longest * folds and per_step <= 32 * episodes.n_steps:
+        # Few of the conceivable transitions occur. Numbering those may make the table fit.
+        occurring, numbers = group_keys(np.concatenate(list(transitions)))
+        transitions = np.split(numbers, np.cumsum([block.n_steps for block in blocks[:-1]]))
+    width = per_step if occurring is None else len(occurring)
+    span = width * longest * folds
+    # Sums that wrap around on the way still end in range.
+    clock = (np.arange(max(block.n_steps for block in blocks)) * width).astype(_key_type(span))
 
-    def keys_of(block: Episodes) -> Ints:
-        base = -block.offsets[:-1] * per_step
-        if folds > 1:
-            base += (block.first + np.arange(block.n_episodes)) % folds * per_fold
-        keys = block.states.astype(np.int64)
-        keys *= n_actions
-        keys += block.actions
-        keys *= n_states + 2
-        keys += block.successors(n_states)
-        keys += np.repeat(base, block.lengths)
+    def keys_of(block: Episodes, transition: Ints) -> Ints:
+        fold = (block.first + np.arange(block.n_episodes)) % folds
+        base = (fold * longest - block.offsets[:-1]) * width
+        keys = np.repeat(base.astype(clock.dtype), block.lengths)
         keys += clock[: block.n_steps]
-        return keys
+        keys += transition
+        return keys.astype(np.int64, copy=False)
 
-    blocks = list(episodes.pieces(BLOCK_STEPS))
-    clock = np.arange(max(block.n_steps for block in blocks)) * per_step
-    # Moments are taken around a typical reward, or a large constant would drown the variance.
-    centre = float(episodes.rewards[0])
-    if span <= min(_DENSE_KEYS, 16 * episodes.n_steps):
-        visits, moments = np.zeros(span, dtype=np.int64), np.zeros(span, dtype=np.complex128)
-        for block in blocks:
-            keys = keys_of(block)
-            np.add.at(visits, keys, 1)
-            np.add.at(moments, keys, _moments(block.rewards, centre))
-        keys = np.flatnonzero(visits)
-        visits, moments = visits[keys], moments[keys]
-    else:
-        keys, order = sort_with_order(np.concatenate([keys_of(block) for block in blocks]))
-        firsts = runs(keys)[0]
-        keys, visits = keys[firsts], np.diff(firsts, append=len(keys))
-        moments = np.add.reduceat(_moments(episodes.rewards[order], centre), firsts)
-    shift = moments.real / visits
-    scatter = moments.imag - shift * moments.real
-    scatter[scatter < 1e-11 * moments.imag] = 0
-    tally = Tally(keys % per_fold, visits.astype(np.float64), centre + shift, scatter)
+    all_keys = map(keys_of, blocks, transitions)
+    tally = (
+        _tally_densely(blocks, all_keys, span)
+        if span <= room
+        else _tally_sorted(episodes, all_keys)
+    )
+    layer, transition = np.divmod(tally.keys, width)
+    step_keys = layer % longest * per_step
+    tally = tally._replace(
+        keys=step_keys + (transition if occurring is None else occurring[transition])
+    )
     seen = float(episodes.rewards.min()), float(episodes.rewards.max())
-    edges = keys.searchsorted(np.arange(folds + 1) * per_fold)
+    edges = layer.searchsorted(np.arange(folds + 1) * longest)
     pieces = map(slice, edges[:-1], edges[1:])
     return [Counts(n_states, n_actions, tally.select(piece), seen) for piece in pieces]
 
 
+def _key_type(span: int) -> type[np.int32 | np.int64]:
+    return np.int32 if span < 1 << 31 else np.int64
+
+
+def _transitions(block: Episodes, n_states: int, n_actions: int) -> Ints:
+    """(N,) (s·A + a) · (S + 2) + successor."""
+    keys = block.states.astype(_key_type(n_states * n_actions * (n_states + 2)))
+    keys *= n_actions
+    keys += block.actions
+    keys *= n_states + 2
+    keys += block.successors(n_states)
+    return keys
+
+
+def _tally_densely(blocks: list[Episodes], all_keys: Iterable[Ints], span: int) -> Tally:
+    visits, moments = np.zeros(span, dtype=np.int64), np.zeros(span, dtype=np.complex128)
+    centre = float(blocks[0].rewards[0])
+    for block, keys in zip(blocks, all_keys, strict=True):
+        np.add.at(visits, keys, 1)
+        np.add.at(moments, keys, _moments(block.rewards, centre))
+    keys = np.flatnonzero(visits != 0)
+    return _tally(keys, visits[keys], moments[keys], centre)
+
+
+def _tally_sorted(episodes: Episodes, all_keys: Iterable[Ints]) -> Tally:
+    keys, order = sort_with_order(np.concatenate(list(all_keys)))
+    firsts, centre = runs(keys)[0], float(episodes.rewards[0])
+    moments = np.add.reduceat(_moments(episodes.rewards[order], centre), firsts)
+    return _tally(keys[firsts], np.diff(firsts, append=len(keys)), moments, centre)
+
+
+def _tally(keys: Ints, visits: Ints, moments: NDArray[np.complex128], centre: float) -> Tally:
+    shift = moments.real / visits
+    scatter = moments.imag - shift * moments.real
+    scatter[scatter < 1e-11 * moments.imag] = 0  # What is left of equal rewards is rounding.
+    return Tally(keys, visits.astype(np.float64), centre + shift, scatter)
+
+
 def _moments(rewards: NDArray[Any], centre: float) -> NDArray[np.complex128]:
-    """r + i·r², so that one scattered addition gathers both sums."""
+    """r + i·r², so that one scattered addition gathers both sums.
+
+    Rewards are measured from a typical one, or a large constant would drown their variance.
+    """
     moments = np.empty(len(rewards), dtype=np.complex128)
     np.subtract(rewards, centre, out=moments.real, dtype=np.float64)
     np.square(moments.real, out=moments.imag)

@@ -98,6 +98,9 @@ class Dataset:
             action_probs=action_probs,
             copy=True,
         )
+        if table is not None:
+            table.check_covers(int(episodes.lengths.max()))
+            with_table_probs(episodes, (Source(policy=table),))  # Refuses a table that is wrong.
         return cls.from_episodes(metadata, episodes)
 
     @classmethod

@@ -165,5 +165,6 @@ def count_endings(lengths: Ints, terminated: Bools) -> Ints:
 def cut_points(offsets: Ints, size: int) -> list[int]:
     """Episode positions that cut `offsets` into even runs of at most about `size` steps."""
     total = int(offsets[-1])
-    targets = np.linspace(0, total, -(-total // size) + 1)
+    # An even number of them keeps two threads busy to the end.
+    targets = np.linspace(0, total, 2 if total <= size else 2 * -(-total // (2 * size)) + 1)
     return sorted(set(offsets.searchsorted(targets).tolist()))

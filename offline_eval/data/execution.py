@@ -17,6 +17,7 @@ Result = TypeVar("Result")
 
 # NumPy and HDF5 release the interpreter lock only part of the time, so more would not help.
 _THREADS = min(os.cpu_count() or 1, 4)
+_CLUSTER_TASKS = 1024
 
 
 def run_tasks(
@@ -24,13 +25,12 @@ def run_tasks(
 ) -> Iterator[Result]:
     """Yield `work(task)` for each task, in order, so that sums do not depend on who ran what."""
     if client is not None:
-        ahead = 16 * max(sum(client.nthreads().values()), 4)
-        yield from _in_order(partial(client.submit, work, pure=False), tasks, ahead)
+        yield from _in_order(partial(client.submit, work, pure=False), tasks, _CLUSTER_TASKS)
     elif len(tasks) == 1:
         yield work(tasks[0])
     else:
         with ThreadPoolExecutor(_THREADS) as pool:
-            yield from _in_order(partial(pool.submit, work), tasks, 2 * _THREADS)
+            yield from _in_order(lambda task: pool.submit(work, task), tasks, 2 * _THREADS)
 
 
 def _in_order(submit: Callable[[Task], Any], tasks: Sequence[Task], ahead: int) -> Iterator[Any]:

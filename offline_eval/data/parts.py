@@ -10,6 +10,7 @@ import numpy as np
 from offline_eval.arrays import Ints
 from offline_eval.data.episodes import Episodes, count_endings, probs_or_nan
 from offline_eval.data.metadata import Source
+from offline_eval.errors import InputError
 
 # Small enough to hold a few in memory, large enough that a task's overhead does not show.
 PART_STEPS = 1 << 21
@@ -76,4 +77,12 @@ def with_table_probs(episodes: Episodes, sources: tuple[Source, ...]) -> Episode
             probs = probs_or_nan(episodes).copy()
         own = np.repeat(episodes.sources == index, episodes.lengths)
         probs[own] = policy.probability(steps[own], episodes.states[own], episodes.actions[own])
-    return episodes if probs is episodes.action_probs else replace(episodes, action_probs=probs)
+    if probs is None or probs is episodes.action_probs:
+        return episodes
+    if not probs.all():
+        step = int((probs == 0).argmax())
+        raise InputError(
+            f"the log takes action {episodes.actions[step]} in state {episodes.states[step]}, "
+            "to which its behavior policy gives probability 0"
+        )
+    return replace(episodes, action_probs=probs)

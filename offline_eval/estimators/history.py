@@ -8,8 +8,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from offline_eval.arrays import Floats, Ints, group_keys, ratio, sum_by
 from offline_eval.data.dataset import Dataset
@@ -52,13 +54,14 @@ def _test(data: Dataset, horizon: int) -> MarkovTest:
     _, cell = group_keys(stretch[step] * (data.n_states * data.n_actions) + pair)
     cell = np.where(step > 0, cell + 1, 0)  # A first step has no past: cell 0 is left out.
     scores, visits = _scores(data, horizon, sample, step, cell)
-    varies = np.array([sum_by(cell, row**2, len(visits)) > 0 for row in scores])
-    reach = np.ones(varies.shape)
-    for own, row in zip(reach, scores, strict=True):
-        np.maximum.at(own, cell, abs(row))
+    squares = scores**2
+    spread = np.array([sum_by(cell, row, len(visits)) for row in squares])
+    # The size of the scores that make up a cell's variance: large where outcomes are rare.
+    reach = np.sqrt(ratio([sum_by(cell, row**2, len(visits)) for row in squares], spread, 1.0))
+    varies, first_key = spread > 0, cell * CLASSES
     found = []
     for clue, classes in _clues(sample, step, pair, scores):
-        keys = cell * CLASSES + classes
+        keys = first_key + classes
         size = np.bincount(keys)
         entries = np.flatnonzero(size)
         owner = entries // CLASSES
@@ -75,9 +78,10 @@ def _test(data: Dataset, horizon: int) -> MarkovTest:
             found.append((chi_square_tail(gain, degrees), -explained, clue, classes))
     p_value, explained, clue, classes = min(found, key=lambda x: (max(x[0], 1e-9), x[1]))
     totals = np.add.reduceat(scores[:2], sample.offsets[:-1], axis=1)
-    clustering = ratio((totals**2).sum(axis=1), (scores[:2] ** 2).sum(axis=1)).max()
+    clustering = ratio((totals**2).sum(axis=1), spread[:2].sum(axis=1)).max()
     # The clues and the features overlap: on Markov logs they act as a third as many tries.
     p_value = min(1.0, p_value * len(found) / 3)
+    classes = classes * (step > 0)
     return MarkovTest(p_value, clue, max(-explained, 0), max(clustering, 1), sample, classes)
 
 
@@ -108,31 +112,33 @@ def _scores(
 
 
 def _clues(sample: Episodes, step: Ints, pair: Ints, scores: Floats) -> Iterator[tuple[str, Ints]]:
-    """Summaries of what came before each step, as classes."""
-    start = np.arange(sample.n_steps) - step
-    action = sample.actions.astype(np.int64)
+    """Summaries of what came before each step, as classes. At a first step they are arbitrary."""
+    starts = sample.offsets[:-1]
+    action = sample.actions.astype(np.uint32)
 
-    def back(values: Ints, steps: int = 1) -> Ints:
-        return np.where(step >= steps, np.roll(values, steps), 0)
+    def at_start(values: NDArray[Any]) -> NDArray[Any]:
+        return np.repeat(values[starts], sample.lengths)
 
-    def so_far(values: Floats | Ints) -> Floats:
-        earlier = np.cumsum(values) - values
-        return np.asarray(earlier - earlier[start])
+    def so_far(values: NDArray[Any]) -> NDArray[Any]:
+        earlier = np.cumsum(values, dtype=values.dtype)
+        earlier -= values
+        earlier -= at_start(earlier)
+        return earlier
 
-    def hashed(values: Floats | Ints) -> Ints:
-        mixed = values.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
-        return (mixed >> np.uint64(60)).astype(np.int64)
+    def hashed(values: Ints) -> Ints:
+        return values.astype(np.uint32, copy=False) * np.uint32(0x9E3779B1) >> 28
 
     def sign(values: Floats) -> Ints:
-        return (values > 1e-9).astype(np.int64) + 2 * (values < -1e-9)
+        return (values > 1e-9).view(np.uint8) + 2 * (values < -1e-9).view(np.uint8)
 
-    yield "the previous action", back(action) % CLASSES
-    yield "the previous state and action", hashed(back(pair))
-    yield "the two previous actions", hashed(back(action) * 1009 + back(action, 2))
-    yield "the first action", np.where(step > 0, action[start], 0) % CLASSES
-    yield "the first state", hashed(sample.states[start])
-    yield "how often each action was taken", hashed(so_far(action**3))
+    previous = np.roll(action, 1)
+    yield "the previous action", previous % CLASSES
+    yield "the previous state and action", hashed(np.roll(pair, 1))
+    yield "the two previous actions", hashed(previous * 1009 + np.roll(action, 2) * (step > 1))
+    yield "the first action", at_start(action) % CLASSES
+    yield "the first state", hashed(at_start(sample.states))
+    yield "how often each action was taken", hashed(so_far(action * action * action))
     usual = sum_by(step, action, 0) / np.bincount(step)
     yield "which actions were favoured", sign(so_far(action - usual[step]))
-    yield "the previous outcome", back(sign(scores[0]) * 3 + sign(scores[1]))
+    yield "the previous outcome", np.roll(sign(scores[0]) * 3 + sign(scores[1]), 1)
     yield "how well earlier steps turned out", sign(so_far(scores[0])) * 3 + sign(so_far(scores[1]))

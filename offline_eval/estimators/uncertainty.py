@@ -135,7 +135,7 @@ def _drift_allowance(problem: Problem, sampling: Sampling) -> Floats:
     if len(partition.first_steps) > 1:
         return feared
     hinted = np.minimum(feared, sampling.variance) * (partition.p_value < _HINT_OF_DRIFT)
-    return np.maximum(hinted, seen - 9 * hidden)
+    return np.asarray(np.maximum(hinted, seen - 9 * hidden))
 
 
 def _shock(problem: Problem, model: CountedModel, values: Floats, sampling: Sampling) -> Floats:

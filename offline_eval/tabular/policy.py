@@ -210,13 +210,13 @@ def _as_table(name: str, values: ArrayLike) -> Floats:
 
 
 def _check_probabilities(table: Floats) -> Floats:
-    ones = np.ones(table.shape[-1])
-    if not table.min() >= 0 or table.max() == np.inf:
-        table[np.isnan(table).all(axis=-1)] = 0
-        totals = np.where((np.isfinite(table) & (table >= 0)).all(axis=-1), 0, np.nan)
-        totals += np.nan_to_num(table, posinf=0, neginf=0) @ ones
+    if table.min() >= 0 and table.max() < np.inf:
+        totals = table @ np.ones(table.shape[-1])
+        if abs(totals - 1).max() <= 1e-12:
+            return table
     else:
-        totals = table @ ones
+        table[np.isnan(table).all(axis=-1)] = 0
+        totals = np.where(np.isfinite(table) & (table >= 0), table, np.nan).sum(axis=-1)
     wrong = ~((abs(totals - 1) <= SUM_TOLERANCE) | (totals == 0))
     if wrong.any():
         row = table[wrong][0]

@@ -71,6 +71,7 @@ def test_changing_the_arrays_afterwards_does_not_change_the_log():
         ({"action_probs": [0.5, 0, 1]}, r"action_probs has 0\.0"),
         ({"action_probs": [0.5, np.nan, 1]}, "action_probs has nan"),
         ({"action_probs": [-0.7, -0.7, 0]}, "log-probabilities"),
+        ({"behavior_policy": [[1, 0]] * 3}, "action 1 in state 0.*probability 0"),
         ({"lengths": [2, 2]}, "needs one entry per step.*4 in all"),
         ({"lengths": [3, 0]}, "lengths has 0 at episode 1"),
         ({"horizon": 1}, r"horizon is 1\) has 2"),
