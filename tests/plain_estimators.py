@@ -158,7 +158,7 @@ def marginal_ratios(runs, target):
 
 def double_rl(runs, target, gamma):
     total = 0.0
-    for own, others in ((runs[::2], runs[1::2]), (runs[1::2], runs[::2])):
+    for own, others in (dealt(runs, 2), dealt(runs, 2)[::-1]):
         q, ratios = fitted_q(others, target, gamma), marginal_ratios(others, target)
         for run in own:
             before = 1.0
@@ -198,3 +198,13 @@ def example(seed, n=60, horizon=4, end=0.2, cut=0.0):
     rng = np.random.default_rng(seed)
     behavior = every_step(rng.dirichlet([9, 9], 3), horizon)
     return random_runs(rng, n, behavior, end, cut), behavior, rng.dirichlet([4, 4], (horizon, 3))
+
+
+def folds_of(runs, folds):
+    """Which fold each run is in. Any dealing would do, so this one is the product's."""
+    return dataset(runs, 3, 2).parts[0].folds(folds).tolist()
+
+
+def dealt(runs, folds):
+    places = folds_of(runs, folds)
+    return [[r for r, place in zip(runs, places, strict=True) if place == k] for k in range(folds)]

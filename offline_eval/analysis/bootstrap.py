@@ -35,14 +35,7 @@ def bootstrap(
     """
     resamples = check_count("resamples", resamples, least=20, most=1_000_000)
     rng = np.random.default_rng(check_count("seed", seed, least=0))
-    problem = pose(
-        data,
-        [policy],
-        gamma=gamma,
-        horizon=horizon,
-        confidence=confidence,
-        reward_range=reward_range,
-    )
+    problem = pose(data, [policy], gamma, horizon, confidence, reward_range)
     (whole,) = (estimator or Default()).estimate(problem)
     if not whole.identified:
         return whole

@@ -90,16 +90,13 @@ def compare(
     if not isinstance(policies, Mapping | Sequence):
         raise InputError(f"policies must be a dictionary or a list, not {type(policies).__name__}")
     named = policies if isinstance(policies, Mapping) else dict(enumerate(policies))
-    problem = pose(
-        data,
-        list(named.values()),
-        gamma=gamma,
-        horizon=horizon,
-        confidence=confidence,
-        reward_range=reward_range,
-        client=client,
-    )
+    problem = pose(data, list(named.values()), gamma, horizon, confidence, reward_range, client)
     return compare_posed(problem, [str(name) for name in named])
+
+
+def each_confidence(joint: float, n_policies: int) -> float:
+    """The level of each interval of a comparison: Šidák's, over K + 1 values and their pairs."""
+    return float(joint ** (2 / ((n_policies + 1) * (n_policies + 2))))
 
 
 def compare_posed(problem: Problem, names: Sequence[str]) -> Comparison:
@@ -109,9 +106,8 @@ def compare_posed(problem: Problem, names: Sequence[str]) -> Comparison:
         raise InputError(f"compare takes from 1 to {MAX_POLICIES:,} policies, not {count:,}")
     if len({*names, LOGGER}) <= count:
         raise InputError(f"the policies need distinct names other than {LOGGER!r}, not {names}")
-    # Šidák's correction over the K + 1 values and all their differences.
     joint = problem.confidence
-    problem = replace(problem, confidence=joint ** (2 / ((count + 1) * (count + 2))))
+    problem = replace(problem, confidence=each_confidence(joint, count))
     estimates, columns = [], []
     for batch in batches(problem):
         sweep = TMIS().sweep(batch)

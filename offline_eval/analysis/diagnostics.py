@@ -103,14 +103,7 @@ def diagnose(
     reward_range: tuple[float, float] | None = None,
 ) -> Diagnostics:
     """Check the log's coverage of `policy`, and the assumptions behind `evaluate`'s answer."""
-    problem = pose(
-        data,
-        [policy],
-        gamma=gamma,
-        horizon=horizon,
-        confidence=confidence,
-        reward_range=reward_range,
-    )
+    problem = pose(data, [policy], gamma, horizon, confidence, reward_range)
     return diagnose_posed(problem, Default().estimate(problem)[0])
 
 

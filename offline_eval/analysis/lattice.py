@@ -11,12 +11,17 @@ import numpy as np
 
 from offline_eval.analysis.spectrum import Lattice, Returns, split
 from offline_eval.arrays import Floats
+from offline_eval.errors import InputError
 from offline_eval.tabular import recursions
 
 MAX_POINTS = 1 << 22
-_EXACT_WORK = 2e10  # lattice points times `Returns.widths`, summed over the steps
+MAX_WORK = 2e10  # lattice points times `Returns.widths`, summed over the steps
 _MAX_DENOMINATOR = 10_000
 _NEGLIGIBLE = 1e-13  # a share of episodes
+
+
+class TooLargeError(InputError):
+    """The distribution would take more work than is allowed."""
 
 
 class Survey(NamedTuple):
@@ -27,6 +32,7 @@ class Survey(NamedTuple):
     span: tuple[float, float]  # holds all but a negligible share of them
     unit: float | None  # of which they are all multiples
     paying_steps: float  # of an average episode: each is rounded, and their errors add up
+    most_points: float  # that the limit on work allows
 
 
 def common_unit(values: Floats) -> float | None:
@@ -43,7 +49,7 @@ def common_unit(values: Floats) -> float | None:
     return None
 
 
-def survey_of(returns: Returns) -> Survey:
+def survey_of(returns: Returns, most_work: float = MAX_WORK) -> Survey:
     """Follow the policy until its episodes have ended, and bound what they earn."""
     flows, paid = [], []
     low, high, least, most, noise, paying = math.inf, -math.inf, 0.0, 0.0, 0.0, 0.0
@@ -62,7 +68,8 @@ def survey_of(returns: Returns) -> Survey:
     returns = replace(returns, process=replace(returns.process, horizon=len(flows)))
     unit = None if noise else common_unit(np.concatenate(paid))
     reach = 8 * math.sqrt(noise)
-    return _narrowed(Survey(returns, flows, (low - reach, high + reach), unit, paying))
+    most_points = min(MAX_POINTS, most_work / returns.widths.sum())
+    return _narrowed(Survey(returns, flows, (low - reach, high + reach), unit, paying, most_points))
 
 
 def _narrowed(survey: Survey) -> Survey:
@@ -72,6 +79,7 @@ def _narrowed(survey: Survey) -> Survey:
         lattice = grid_for(survey, affordable(survey, 0, 32))
         if survey.unit is not None and high - low <= 2 * lattice.size * survey.unit:
             return survey
+        _check_work(survey, lattice.size)
         cumulative = survey.returns.probabilities(lattice).cumsum()
         ends = lattice.points[cumulative.searchsorted([_NEGLIGIBLE, cumulative[-1] - _NEGLIGIBLE])]
         span = max(low, ends[0] - lattice.spacing), min(high, ends[1] + lattice.spacing)
@@ -90,9 +98,20 @@ def lattice_for(survey: Survey, points: int) -> Lattice:
     """The returns' own lattice if they have one that is not too large, or else a grid."""
     if survey.unit is not None:
         size = (survey.span[1] - survey.span[0]) / survey.unit
-        if size <= max(min(MAX_POINTS, _EXACT_WORK / survey.returns.widths.sum()), points):
+        if size <= survey.most_points:
             return _covering(survey.span, survey.unit, 0)
+    _check_work(survey, points)
     return grid_for(survey, points)
+
+
+def _check_work(survey: Survey, points: int) -> None:
+    if points > survey.most_points:
+        process = survey.returns.process
+        raise TooLargeError(
+            f"a distribution of returns on {points:,} points, over {process.horizon:,} steps of "
+            f"about {process.n_states:,} states, is above the limit on work, which allows "
+            f"{int(survey.most_points):,} points here: give fewer points, or a shorter horizon"
+        )
 
 
 def grid_for(survey: Survey, points: int) -> Lattice:

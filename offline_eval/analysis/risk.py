@@ -10,6 +10,7 @@ import numpy as np
 from offline_eval.analysis.distribution import Errors, ReturnDistribution
 from offline_eval.analysis.lattice import (
     MAX_POINTS,
+    MAX_WORK,
     Survey,
     affordable,
     grid_for,
@@ -59,14 +60,7 @@ def return_distribution(
     if points is not None:
         points = check_count("points", points, least=16, most=MAX_POINTS)
     if isinstance(source, Dataset):
-        problem = pose(
-            source,
-            [policy],
-            gamma=gamma,
-            horizon=horizon,
-            confidence=confidence,
-            reward_range=reward_range,
-        )
+        problem = pose(source, [policy], gamma, horizon, confidence, reward_range)
         return distribution_from_log(problem, Default().estimate(problem)[0], points)
     mdp = over_horizon(source, horizon)
     check_fraction("confidence", confidence, closed=False)
@@ -77,7 +71,7 @@ def return_distribution(
 
 
 def distribution_from_log(
-    problem: Problem, estimate: Estimate, points: int | None = None
+    problem: Problem, estimate: Estimate, points: int | None = None, most_work: float = MAX_WORK
 ) -> ReturnDistribution:
     """The distribution for a problem's first policy, whose default `estimate` is at hand."""
     problem = problem.only(0)
@@ -96,7 +90,7 @@ def distribution_from_log(
     model, rounding = fit_rewards(problem.data, problem.horizon)
 
     def modelled(choices: Choices) -> tuple[ReturnDistribution, Survey, Lattice]:
-        survey = survey_of(Returns(model, choices, problem.gamma))
+        survey = survey_of(Returns(model, choices, problem.gamma), most_work)
         lattice = lattice_for(survey, points or affordable(survey, _LOG_WORK, 160))
         return (
             _distribution(survey, lattice, estimate.value, problem.horizon, rounding),

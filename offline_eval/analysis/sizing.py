@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from offline_eval.analysis.compare import compare_posed
+from offline_eval.analysis.compare import compare_posed, each_confidence
 from offline_eval.analysis.rewards import fit_rewards
 from offline_eval.analysis.setting import (
     Pilot,
@@ -36,6 +36,7 @@ from offline_eval.estimators.estimate import normal_quantile
 from offline_eval.estimators.model import fit_model, partition_of
 from offline_eval.estimators.problem import Problem, pose
 from offline_eval.estimators.tmis import TMIS
+from offline_eval.estimators.uncertainty import HINT_OF_DRIFT
 from offline_eval.recording.collect import Collector
 from offline_eval.tabular.alignment import align
 from offline_eval.tabular.mdp import TabularMDP
@@ -47,7 +48,6 @@ _REPEATED_STEPS = 300_000  # a small log's width varies, so several are drawn, u
 _MOST_REPEATS = 7
 _MOST_ROUNDS = 10
 _TOLERANCE = 0.04
-_TYPICAL = 0.25  # a p-value of stationarity
 
 
 class NeverEnoughError(InputError):
@@ -95,8 +95,7 @@ def episodes_needed(
     if power < 0.5:
         raise InputError(f"power must be at least 0.5, not {power!r}")
     setting, goal = _contrast(setting, difference)
-    # The six intervals of a comparison of two policies hold at once.
-    z = normal_quantile(confidence ** (1 / 6)) + NormalDist().inv_cdf(power)
+    z = normal_quantile(each_confidence(confidence, 2)) + NormalDist().inv_cdf(power)
     return _Rehearsal(setting, logger, confidence, power).size(goal, z)
 
 
@@ -176,7 +175,7 @@ class _Rehearsal:
         mdp = self.setting.mdp
         for _ in range(5):
             log = Dataset(self._collector.metadata, list(self._collector.blocks(episodes, rng)))
-            if len(mdp.stretches) > 1 or partition_of(log, mdp.horizon).p_value > _TYPICAL:
+            if len(mdp.stretches) > 1 or partition_of(log, mdp.horizon).p_value > HINT_OF_DRIFT:
                 break
         return pose(log, self.setting.targets, gamma=self.setting.gamma, confidence=self.confidence)
 

@@ -80,8 +80,12 @@ def check_episodes(
     ]
     # Copying a large log takes as long as evaluating it, unless the columns go side by side.
     run = run_tasks if copy and offsets[-1] > _THREADED_STEPS else map
+    visited, taken, paid, probs = run(operator.call, checks)
     return Episodes(
-        *run(operator.call, checks),
+        states=visited,
+        actions=taken,
+        rewards=paid,
+        action_probs=probs,
         lengths=sizes,
         terminated=per_episode("terminated", terminated, 0, 1).astype(bool),
         final_states=per_episode("final_states", final_states, UNKNOWN, metadata.states.size - 1),

@@ -115,7 +115,7 @@ def merge_counts(parts: Sequence[Counts]) -> Counts:
 
 
 def count(episodes: Episodes, n_states: int, n_actions: int, folds: int = 1) -> list[Counts]:
-    """Count episodes in one pass. Episode i of the dataset goes to fold i mod `folds`."""
+    """Count episodes in one pass, for each of `Episodes.folds`."""
     per_step, longest = n_states * n_actions * (n_states + 2), int(episodes.lengths.max())
     if per_step * longest * folds >= 1 << 63:
         raise InputError(
@@ -135,8 +135,7 @@ def count(episodes: Episodes, n_states: int, n_actions: int, folds: int = 1) -> 
     clock = (np.arange(max(block.n_steps for block in blocks)) * width).astype(_key_type(span))
 
     def keys_of(block: Episodes, transition: Ints) -> Ints:
-        fold = (block.first + np.arange(block.n_episodes)) % folds
-        base = (fold * longest - block.offsets[:-1]) * width
+        base = (block.folds(folds) * longest - block.offsets[:-1]) * width
         keys = np.repeat(base.astype(clock.dtype), block.lengths)
         keys += clock[: block.n_steps]
         keys += transition
@@ -165,7 +164,7 @@ def _key_type(span: int) -> type[np.int32 | np.int64]:
 
 def _transitions(block: Episodes, n_states: int, n_actions: int) -> Ints:
     """(N,) (s·A + a) · (S + 2) + successor."""
-    keys = block.states.astype(_key_type(n_states * n_actions * (n_states + 2)))
+    keys: Ints = block.states.astype(_key_type(n_states * n_actions * (n_states + 2)))
     keys *= n_actions
     keys += block.actions
     keys *= n_states + 2

@@ -242,7 +242,7 @@ class Dataset:
         return self.cached("counts", lambda: self._survey(1)[0][0])
 
     def fold_counts(self, folds: int) -> list[Counts]:
-        """The counts of each fold. Episode i is in fold i mod `folds`."""
+        """The counts of each of `Episodes.folds`."""
         return self._survey(folds)[0]
 
     def excerpt(self) -> Episodes:

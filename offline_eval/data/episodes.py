@@ -70,6 +70,19 @@ class Episodes:
         """(N,) The step t of each entry within its episode."""
         return ranges(np.zeros_like(self.lengths), self.lengths)
 
+    def folds(self, count: int, rows: Ints | None = None) -> Ints:
+        """The fold of each episode, or of these rows.
+
+        Each run of `count` episodes has one in every fold. The runs are rotated by a hash, or a
+        log that repeats with that period would give the folds different behavior.
+        """
+        position = self.first + (np.arange(self.n_episodes) if rows is None else rows)
+        if count == 1:
+            return np.zeros_like(position)
+        mixed = (position // count).astype(np.uint32) * np.uint32(0x9E3779B1)
+        turn = (mixed ^ mixed >> 15) * np.uint32(0x85EBCA6B) >> 16
+        return np.asarray((position + turn) % count)
+
     def successors(self, n_states: int) -> Ints:
         """(N,) The next state; S after termination, and S + 1 if it went on unrecorded."""
         following = np.empty(self.n_steps, dtype=np.min_scalar_type(n_states + 1))

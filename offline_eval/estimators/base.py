@@ -33,15 +33,7 @@ class Estimator(ABC):
         client: Client | None = None,
     ) -> Estimate:
         """Estimate what `policy` would earn in the environment that `data` was logged in."""
-        problem = pose(
-            data,
-            [policy],
-            gamma=gamma,
-            horizon=horizon,
-            confidence=confidence,
-            reward_range=reward_range,
-            client=client,
-        )
+        problem = pose(data, [policy], gamma, horizon, confidence, reward_range, client)
         return self.estimate(problem)[0]
 
     @abstractmethod

@@ -46,7 +46,7 @@ class Residuals:
     def apply(self, steps: Steps, rewards: Floats, cuts: Cuts, k: int) -> tuple[Floats, Floats]:
         """V̂_0(s_0) (E,) and δ_t (E, T) for policy k."""
         block = steps.block
-        folds = (block.episodes.first + block.rows) % len(self.offsets)
+        folds = block.episodes.folds(len(self.offsets), block.rows)
         keys = (self.offsets[:, None] + np.arange(block.width) * self.stride).take(folds, axis=0)
         keys += steps.pairs
         values, change = block.pad(self.v[k][keys], 0.0), block.pad(self.q[k][keys], 0.0)

@@ -1,4 +1,4 @@
-"""Estimators that deal the episodes into folds: episode i goes to fold i mod k."""
+"""Estimators that deal the episodes into folds."""
 
 from __future__ import annotations
 

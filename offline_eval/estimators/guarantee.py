@@ -44,15 +44,7 @@ def lower_bound(
     Π_i (1 + λ (Y_i / m − 1)), averaged over fixed stakes λ, would reach 1 / (1 − confidence) with
     probability at most 1 − confidence (Waudby-Smith and Ramdas, 2024).
     """
-    problem = pose(
-        data,
-        [policy],
-        gamma=gamma,
-        horizon=horizon,
-        confidence=confidence,
-        reward_range=reward_range,
-        client=client,
-    )
+    problem = pose(data, [policy], gamma, horizon, confidence, reward_range, client)
     if not problem.data.has_action_probs:
         raise InputError(
             "a guaranteed bound needs the logger's action probabilities, and this log has none"

@@ -109,7 +109,6 @@ class Problem:
 def pose(
     data: Dataset,
     policies: Sequence[PolicyLike],
-    *,
     gamma: float = 1.0,
     horizon: int | None = None,
     confidence: float = 0.95,

@@ -18,7 +18,7 @@ from offline_eval.tabular.recursions import Choices
 # The weight, in visits, of the other cells' variance in each cell's own.
 _PRIOR_VISITS = 3
 # Below this p-value of stationarity, pooled steps are not taken to be alike.
-_HINT_OF_DRIFT = 0.25
+HINT_OF_DRIFT = 0.25
 
 
 class Sampling(NamedTuple):
@@ -134,7 +134,7 @@ def _drift_allowance(problem: Problem, sampling: Sampling) -> Floats:
     feared = np.maximum(seen, hidden)
     if len(partition.first_steps) > 1:
         return feared
-    hinted = np.minimum(feared, sampling.variance) * (partition.p_value < _HINT_OF_DRIFT)
+    hinted = np.minimum(feared, sampling.variance) * (partition.p_value < HINT_OF_DRIFT)
     return np.asarray(np.maximum(hinted, seen - 9 * hidden))
 
 

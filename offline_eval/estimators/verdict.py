@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from offline_eval.arrays import Bools, Floats
+from offline_eval.arrays import Bools, Floats, scaled
 from offline_eval.data.episodes import Episodes
 from offline_eval.estimators.coverage import UNIDENTIFIED_SHARE
 from offline_eval.estimators.estimate import Estimate, student_quantile
@@ -100,11 +100,11 @@ class Judge:
         # An outcome of this probability is often missing from the log: the "rule of three".
         discounts = problem.gamma ** (2 * np.arange(len(thinness)))
         rare = -math.log1p(-problem.confidence) * float(np.average(thinness, weights=discounts))
-        surprise = _times(min(rare, 1), _distances(self._returns_seen, value))
+        surprise = scaled(_distances(self._returns_seen, value), min(rare, 1))
         stake = _distances(self._reach[:, 0], value)
         if finding.shrinks:
             stake = np.maximum(stake, _distances(self._reach[:, 0], 0))
-        below, above = np.maximum(noise, surprise) + _times(doubt, stake)
+        below, above = np.maximum(noise, surprise) + scaled(stake, doubt)
         least, most = self._reach[:, 0]
         # No doubt reaches past what episodes can earn; the sampling error may.
         low, high = min(least, value - noise), max(most, value + noise)
@@ -216,8 +216,3 @@ def _notes(finding: Finding, missing: float, doubt: float) -> list[str]:
 def _distances(ends: Floats, value: float) -> Floats:
     """(2,) How far a range reaches below and above a value."""
     return np.maximum([value - ends[0], ends[1] - value], 0)
-
-
-def _times(share: float, sizes: Floats) -> Floats:
-    """share · sizes, where a share of 0 wins over an infinite size."""
-    return share * sizes if share else np.zeros_like(sizes)

@@ -15,14 +15,11 @@ from offline_eval.errors import InputError
 from offline_eval.estimators.base import Estimator
 from offline_eval.estimators.default import Default
 from offline_eval.estimators.estimate import Estimate
-from offline_eval.estimators.model import fit_model
 from offline_eval.estimators.monte_carlo import logged_return
 from offline_eval.estimators.problem import Problem
 
 if TYPE_CHECKING:
     from offline_eval.analysis.distribution import ReturnDistribution
-
-_QUICK_WORK = 6e8  # outcomes of the model at all steps, times points of the distribution
 
 
 class Row(NamedTuple):
@@ -103,31 +100,19 @@ class Assessment:
             for k, name in enumerate(self.names)
         }
 
-    def distributions(self, names: Sequence[str]) -> dict[str, ReturnDistribution]:
+    def distributions(
+        self, names: Sequence[str], most_work: float | None = None
+    ) -> dict[str, ReturnDistribution]:
         """The distributions of these policies' returns, which are always the default's."""
+        from offline_eval.analysis.lattice import MAX_WORK
         from offline_eval.analysis.risk import distribution_from_log
 
         for k, name in enumerate(self.names):
             if name in names and name not in self._distributions:
-                found = distribution_from_log(self.problem.only(k), self.defaults[k])
+                own = self.problem.only(k), self.defaults[k]
+                found = distribution_from_log(*own, most_work=most_work or MAX_WORK)
                 self._distributions[name] = found
         return {name: self._distributions[name] for name in names}
-
-    def quick_to_distribute(self, name: str) -> bool:
-        """Whether a policy's distribution is at hand, or will take seconds and not minutes."""
-        if name in self._distributions or not self.leading[name].identified:
-            return True
-        model = fit_model(self.problem.data, self.problem.horizon)
-        alive = self.diagnostics[name].coverage.alive
-        steps = [model.at(step) for step in range(int((alive > 1e-13).sum()))]
-        outcomes = sum(len(dynamics.prob) for dynamics in steps)
-        rewards = self.problem.data.excerpt().rewards.astype(float)
-        paying = alive.sum() * (rewards != 0).mean()
-        # A grid grows with the root of the steps that pay. Whole rewards may need fewer points.
-        points = 160 * math.sqrt(paying + 4)
-        if self.problem.gamma == 1 and not (rewards % 1).any():
-            points = min(points, (rewards.max() - rewards.min() + 1) * (4 * paying + 1))
-        return bool(outcomes * points <= _QUICK_WORK)
 
     @cached_property
     def _distributions(self) -> dict[str, ReturnDistribution]:

@@ -11,6 +11,7 @@ from importlib.resources import files
 from typing import TYPE_CHECKING, Any
 
 from offline_eval.analysis.comparison import LOGGER
+from offline_eval.analysis.lattice import TooLargeError
 from offline_eval.data.dataset import Dataset
 from offline_eval.data.hdf5 import FilePart
 from offline_eval.display import Table, as_html, percent, printable
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
 
 # The tables hold every policy; the pictures hold as many as stay legible.
 _MOST_ROWS, _MOST_CURVES, _MOST_MAPS = 50, 4, 3
+_QUICK_WORK = 1.5e9  # for one distribution of returns: some seconds
 _STYLE = {
     "svg.fonttype": "none",  # The browser sets the text, with fonts for any script.
     "svg.hashsalt": "offline-eval",  # The same result gives the same page.
@@ -63,15 +65,7 @@ def write_report(
     if not (isinstance(estimators, Sequence) and all(isinstance(x, Estimator) for x in estimators)):
         raise InputError(f"estimators must be a list such as [TMIS(), WDR()], not {estimators!r}")
     named = policies if isinstance(policies, Mapping) else {"target": policies}
-    problem = pose(
-        data,
-        list(named.values()),
-        gamma=gamma,
-        horizon=horizon,
-        confidence=confidence,
-        reward_range=reward_range,
-        client=client,
-    )
+    problem = pose(data, list(named.values()), gamma, horizon, confidence, reward_range, client)
     logs = dict.fromkeys(part.path.name for part in data.parts if isinstance(part, FilePart))
     assessment = Assessment(problem, list(map(str, named)), estimators)
     write_page(assessment, path, list(logs), {}, overwrite=overwrite)
@@ -180,13 +174,14 @@ def _coverage(assessment: Assessment) -> list[dict[str, Any]]:
 
 def _returns(assessment: Assessment) -> dict[str, Any]:
     names = list(assessment.leading)[:_MOST_CURVES]
-    if not all(map(assessment.quick_to_distribute, names)):
+    try:
+        found = assessment.distributions(names, _QUICK_WORK)
+    except TooLargeError:
         why = "The distribution of returns is slow to compute for a task this large"
         return {
             "picture": None,
             "blocks": [f"{why}; ask for it with --risk or return_distribution."],
         }
-    found = assessment.distributions(names)
     known = {name: each for name, each in found.items() if each.identified}
     return {
         "picture": _picture(plot_returns, known, 3.8) if known else None,

@@ -200,3 +200,9 @@ def test_rewards_that_go_together_within_an_episode_are_not_taken_as_independent
 def test_bad_input_is_named(ask, message):
     with pytest.raises(oe.InputError, match=message):
         ask(oe.return_distribution(bandit([0, 1]), [[1]]))
+
+
+def test_a_distribution_that_would_take_hours_is_refused():
+    mdp = random_mdp(20_000, 4, 100, reward_std=0.3)
+    with pytest.raises(oe.InputError, match="above the limit on work"):
+        oe.return_distribution(mdp, oe.TabularPolicy.uniform(20_000, 4), points=100_000)

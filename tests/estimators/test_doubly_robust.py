@@ -35,10 +35,11 @@ def test_a_given_q_equals_the_plain_loop(seed, end, gamma, per_step, determinist
 @pytest.mark.parametrize("folds", [1, 2, 3])
 def test_cross_fitting_equals_the_plain_loop(estimator, folds):
     runs, _, target = example(0, n=400, end=0.1)
-    others = [[r for i, r in enumerate(runs) if i % folds != fold] or runs for fold in range(folds)]
+    place = plain.folds_of(runs, folds)
+    others = [[r for i, r in enumerate(runs) if place[i] != fold] or runs for fold in range(folds)]
     tables = [plain.fitted_q(own, target, 0.9) for own in others]
     returns = plain.j_step_returns(
-        runs, target, 0.9, lambda i: tables[i % folds], estimator is oe.WDR
+        runs, target, 0.9, lambda i: tables[place[i]], estimator is oe.WDR
     )
     result = estimator(pooling="none", folds=folds).evaluate(dataset(runs, 3, 2), target, 0.9, 4)
     assert result.value == pytest.approx(returns[:, -1].sum(), abs=1e-10)
