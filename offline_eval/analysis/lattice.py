@@ -15,6 +15,7 @@ from offline_eval.errors import InputError
 from offline_eval.tabular import recursions
 
 MAX_POINTS = 1 << 22
+FEWEST_POINTS = 160  # for a return that is one reward
 MAX_WORK = 2e10  # lattice points times `Returns.widths`, summed over the steps
 _MAX_DENOMINATOR = 10_000
 _NEGLIGIBLE = 1e-13  # a share of episodes
@@ -49,7 +50,7 @@ def common_unit(values: Floats) -> float | None:
     return None
 
 
-def survey_of(returns: Returns, most_work: float = MAX_WORK) -> Survey:
+def survey_of(returns: Returns, points: int | None = None, most_work: float = MAX_WORK) -> Survey:
     """Follow the policy until its episodes have ended, and bound what they earn."""
     flows, paid = [], []
     low, high, least, most, noise, paying = math.inf, -math.inf, 0.0, 0.0, 0.0, 0.0
@@ -69,7 +70,10 @@ def survey_of(returns: Returns, most_work: float = MAX_WORK) -> Survey:
     unit = None if noise else common_unit(np.concatenate(paid))
     reach = 8 * math.sqrt(noise)
     most_points = min(MAX_POINTS, most_work / returns.widths.sum())
-    return _narrowed(Survey(returns, flows, (low - reach, high + reach), unit, paying, most_points))
+    survey = Survey(returns, flows, (low - reach, high + reach), unit, paying, most_points)
+    needed = points or affordable(survey, 0, FEWEST_POINTS)
+    _check_work(survey, min(needed, int((high - low) / unit) + 1) if unit else needed)
+    return _narrowed(survey)
 
 
 def _narrowed(survey: Survey) -> Survey:
@@ -79,7 +83,6 @@ def _narrowed(survey: Survey) -> Survey:
         lattice = grid_for(survey, affordable(survey, 0, 32))
         if survey.unit is not None and high - low <= 2 * lattice.size * survey.unit:
             return survey
-        _check_work(survey, lattice.size)
         cumulative = survey.returns.probabilities(lattice).cumsum()
         ends = lattice.points[cumulative.searchsorted([_NEGLIGIBLE, cumulative[-1] - _NEGLIGIBLE])]
         span = max(low, ends[0] - lattice.spacing), min(high, ends[1] + lattice.spacing)
@@ -100,8 +103,7 @@ def lattice_for(survey: Survey, points: int) -> Lattice:
         size = (survey.span[1] - survey.span[0]) / survey.unit
         if size <= survey.most_points:
             return _covering(survey.span, survey.unit, 0)
-    _check_work(survey, points)
-    return grid_for(survey, points)
+    return grid_for(survey, min(points, int(survey.most_points)))
 
 
 def _check_work(survey: Survey, points: int) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 
 from offline_eval.analysis.distribution import Errors, ReturnDistribution
 from offline_eval.analysis.lattice import (
+    FEWEST_POINTS,
     MAX_POINTS,
     MAX_WORK,
     Survey,
@@ -65,7 +66,7 @@ def return_distribution(
     mdp = over_horizon(source, horizon)
     check_fraction("confidence", confidence, closed=False)
     choices = recursions.policy_choices(mdp, [mdp.check_policy(policy)])
-    survey = survey_of(Returns(mdp, choices, check_fraction("gamma", gamma)))
+    survey = survey_of(Returns(mdp, choices, check_fraction("gamma", gamma)), points)
     lattice = lattice_for(survey, points or affordable(survey, _MODEL_WORK, 256))
     return _distribution(survey, lattice, mdp.value(policy, gamma), mdp.horizon)
 
@@ -90,8 +91,8 @@ def distribution_from_log(
     model, rounding = fit_rewards(problem.data, problem.horizon)
 
     def modelled(choices: Choices) -> tuple[ReturnDistribution, Survey, Lattice]:
-        survey = survey_of(Returns(model, choices, problem.gamma), most_work)
-        lattice = lattice_for(survey, points or affordable(survey, _LOG_WORK, 160))
+        survey = survey_of(Returns(model, choices, problem.gamma), points, most_work)
+        lattice = lattice_for(survey, points or affordable(survey, _LOG_WORK, FEWEST_POINTS))
         return (
             _distribution(survey, lattice, estimate.value, problem.horizon, rounding),
             survey,

@@ -250,10 +250,13 @@ class Dataset:
         return self.cached("excerpt", lambda: self._survey(1)[1])
 
     def sample(self, steps: int = SAMPLE_STEPS) -> Episodes:
-        """Random episodes of about this many steps, from the log's start, middle and end."""
+        """Random episodes of about this many steps, from parts spread over the log."""
 
         def draw() -> Episodes:
-            picked = np.unique(np.linspace(0, len(self.parts) - 1, 3).round().astype(int))
+            # As many parts as hold two full ones' worth of steps.
+            wanted = max(3, 2 * PART_STEPS * len(self.parts) // self.n_steps + 1)
+            spread = np.linspace(0, len(self.parts) - 1, min(wanted, len(self.parts)))
+            picked = spread.round().astype(int)
             blocks = [replace(self.parts[i].read(), first=self._firsts[i]) for i in picked]
             share = steps / sum(block.n_steps for block in blocks)
             drawn = concatenate([block.thinned(share) for block in blocks])
