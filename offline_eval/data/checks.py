@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from offline_eval.arrays import Bools, Floats, Ints
 from offline_eval.data.episodes import UNKNOWN, Episodes
@@ -18,6 +18,8 @@ from offline_eval.errors import MAX_HORIZON, InputError
 Place = Callable[[int], str]
 
 _THREADED_STEPS = 1 << 19
+_BLOCK = 1 << 16
+_MOST_PROB = 1 + 1e-5  # float32 rounding
 
 
 def check_episodes(
@@ -63,19 +65,14 @@ def check_episodes(
     def checked_probs() -> Floats | None:
         if action_probs is None:
             return None
-        probs = per_step("action_probs", action_probs).astype(np.float64, copy=copy)
         logged = np.array([source.logged_probs for source in metadata.sources])
-        _check_probs(probs, lambda: np.repeat(logged[origins], sizes), step)
-        return probs
-
-    def checked_rewards() -> Floats:
-        paid = _rewards(per_step("rewards", rewards), metadata.reward_range, step)
-        return paid.copy() if copy else paid
+        values = per_step("action_probs", action_probs)
+        return _probs(values, lambda: np.repeat(logged[origins], sizes), step, copy)
 
     checks: list[Callable[[], Any]] = [
         partial(step_indices, "states", states, metadata.states.size),
         partial(step_indices, "actions", actions, metadata.actions.size),
-        checked_rewards,
+        lambda: _rewards(per_step("rewards", rewards), metadata.reward_range, step, copy),
         checked_probs,
     ]
     # Copying a large log takes as long as evaluating it, unless the columns go side by side.
@@ -129,35 +126,53 @@ def _column(name: str, values: ArrayLike, size: int | None, unit: str) -> NDArra
     return column
 
 
+def _scan(values: NDArray[Any], dtype: DTypeLike, copy: bool) -> tuple[NDArray[Any], float, float]:
+    """The values as `dtype`, and their extremes: NaN if one is. Each is fetched only once."""
+    out = np.empty(len(values), dtype) if copy or values.dtype != dtype else values
+    extremes = []
+    with np.errstate(invalid="ignore"):  # What does not fit `dtype` is refused by the caller.
+        for start in range(0, len(values), _BLOCK):
+            block = values[start : start + _BLOCK]
+            if out is not values:
+                out[start : start + _BLOCK] = block
+            extremes += [float(block.min()), float(block.max())]
+    return out, float(np.min(extremes)), float(np.max(extremes))
+
+
 def _indices(
     name: str, values: NDArray[Any], low: int, high: int, place: Place, copy: bool = True
 ) -> Ints:
-    whole = values.dtype.kind != "f" or bool((values == np.floor(values)).all())
-    if not (whole and low <= values.min().item() and values.max().item() <= high):
+    indices, least, most = _scan(values, index_dtype(low, high), copy)
+    if not (
+        low <= least and most <= high and (values.dtype.kind != "f" or (indices == values).all())
+    ):
         number = values.astype(np.float64)
         wrong = ~((number >= low) & (number <= high) & (number == np.floor(number)))
         raise _fault(name, values, wrong, place, f"a whole number from {low} to {high}")
-    return values.astype(index_dtype(low, high), copy=copy)
+    return indices
 
 
-def _rewards(values: NDArray[Any], bounds: tuple[float, float] | None, place: Place) -> Floats:
-    if not within_range(float(values.min()), float(values.max()), bounds):
-        if not np.isfinite(values).all():
-            raise _fault("rewards", values, ~np.isfinite(values), place, "a finite number")
-        low = float(values.min())
-        extreme = values.max() if within_range(low, low, bounds) else values.min()
+def _rewards(
+    values: NDArray[Any], bounds: tuple[float, float] | None, place: Place, copy: bool
+) -> Floats:
+    rewards, least, most = _scan(values, values.dtype, copy)
+    if not (math.isfinite(least) and math.isfinite(most)):
+        raise _fault("rewards", values, ~np.isfinite(values), place, "a finite number")
+    if not within_range(least, most, bounds):
+        extreme = most if within_range(least, least, bounds) else least
         raise _fault("rewards", values, values == extreme, place, f"in reward_range {bounds}")
-    return values
+    return rewards
 
 
-def _check_probs(probs: Floats, logged: Callable[[], Bools], place: Place) -> None:
-    most = 1 + 1e-5
-    if probs.min() > 0 and probs.max() <= most:
-        return
-    wrong = ~((probs > 0) & (probs <= most)) & (logged() | ~np.isnan(probs))
+def _probs(values: NDArray[Any], logged: Callable[[], Bools], place: Place, copy: bool) -> Floats:
+    probs, least, most = _scan(values, np.float64, copy)
+    if least > 0 and most <= _MOST_PROB:
+        return probs
+    wrong = ~((probs > 0) & (probs <= _MOST_PROB)) & (logged() | ~np.isnan(probs))
     if wrong.any():
         hint = " (if these are log-probabilities, take exp)" if probs[wrong][0] < 0 else ""
         raise _fault("action_probs", probs, wrong, place, f"above 0 and at most 1{hint}")
+    return probs
 
 
 def _fault(name: str, values: NDArray[Any], wrong: Bools, place: Place, wanted: str) -> InputError:
