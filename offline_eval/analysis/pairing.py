@@ -7,6 +7,7 @@ Two similar policies lean on the same cells, so most of their error cancels. Arr
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -55,7 +56,7 @@ def paired(
     each = Columns(*(np.concatenate(own, axis=-1) for own in zip(*batches, last, strict=True)))
     variance = _distances(each.influence)[0]
     # A mean return has all the error of the logger's value in the model, and its actions' too.
-    own = max(logger.stderr**2 - logged.variance[0], 0)
+    own = np.fmax(logger.stderr**2 - logged.variance[0], (logger.value - logged.value[0]) ** 2)
     variance[-1, :-1] += own
     variance[:-1, -1] += own
     # Each allowance shrinks as far as the two policies rely on the same cells, or the same gaps.
@@ -84,7 +85,9 @@ def _logger_in_model(problem: Problem, model: CountedModel) -> Sampling:
         return model.impute(step, shares[:, None])
 
     values = recursions.state_values(model, choices, problem.gamma)
-    return sampling_error(problem, model, choices, values)
+    # A mean return loses nothing by a missing final state, so here every visit counts.
+    informed = replace(model, support=tuple(map(np.maximum, model.support, model.visits)))
+    return sampling_error(problem, informed, choices, values)
 
 
 def _distances(columns: Floats) -> tuple[Floats, Floats]:

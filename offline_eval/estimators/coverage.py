@@ -31,7 +31,7 @@ class Meetings(NamedTuple):
     """The first time that the episodes of K policies take one of a set of pairs."""
 
     by_step: Floats  # (H, K) the share of episodes
-    by_pair: Floats  # (S + 1, A, K) the same
+    by_pair: Floats  # (S + 1, A, K) the same, with a meeting at step t counted as γ^t of one
     earned: Floats  # (K,) the discounted reward until then
     concentration: Floats  # (K,) Σ share², over the pairs of each stretch
     decisive: Floats  # (K,) the share that falls on a few heavy pairs
@@ -42,11 +42,15 @@ class Meetings(NamedTuple):
         return np.asarray(self.earned + scaled(onward, self.by_step).sum(axis=1))
 
 
-def meet(problem: Problem, model: CountedModel, mask: Mask) -> Meetings:
-    """Follow the targets until they take a masked pair; any other gap is imputed."""
+def meet(problem: Problem, model: CountedModel, mask: Mask | None = None) -> Meetings:
+    """Follow the targets until they take a masked pair; any other gap is imputed.
+
+    The default mask is every unseen pair. The targets then go only where the log shows that they
+    can, so they must be defined there.
+    """
     policies, width = problem.policies, len(problem.policies)
     stationary = all(policy.horizon is None for policy in policies)
-    masked = lru_cache(maxsize=1)(mask)
+    masked = lru_cache(maxsize=1)(mask or (lambda stretch: model.visit_table(stretch) == 0))
 
     @lru_cache(maxsize=1)
     def tables(step: int) -> Floats:
@@ -76,16 +80,17 @@ def meet(problem: Problem, model: CountedModel, mask: Mask) -> Meetings:
 
     choices = recursions.policy_choices(model, policies, if_going_on)
     visits = recursions.forward(model, choices, lambda step: stopping(run_of(step))[2])
+    visits = visits if mask else _checked(problem, visits)
     by_step = np.zeros((model.horizon, width))
     by_pair = np.zeros((model.n_states, model.n_actions, width))
     earned, concentration, decisive = np.zeros((3, width))
-    for _, stretch in groupby(_checked(problem, visits), lambda v: model.stretch_at(v.step)):
+    for _, stretch in groupby(visits, lambda v: model.stretch_at(v.step)):
         met = np.zeros_like(by_pair)
         for run, own in groupby(stretch, lambda visit: run_of(visit.step)):
             stop_by_pair, stop_by_state, _ = stopping(run)
             arrived = np.zeros_like(stop_by_state)
             for step, dynamics, occupancy, flow in own:
-                arrived += occupancy
+                arrived += problem.gamma**step * occupancy
                 by_step[step] = np.einsum("sk,sk->k", occupancy, stop_by_state)
                 earned += problem.gamma**step * (dynamics.mean_reward @ flow)
             met += arrived[:-1, None] * stop_by_pair
@@ -104,16 +109,16 @@ def _checked(problem: Problem, visits: Iterator[recursions.Visit]) -> Iterator[r
         yield visit
 
 
-def unseen_pairs(model: CountedModel) -> Mask:
-    """The pairs that the log has not seen in a stretch."""
-    return lambda stretch: model.visit_table(stretch) == 0
-
-
 def never_taken(data: Dataset, model: CountedModel) -> Mask:
     """The unseen pairs that more logging would not bring: the logger evidently avoids them."""
     overall = model.overall_visits
     shares = ratio(overall, overall.sum(axis=1, keepdims=True))
-    avoided = (overall == 0) & (_long_overdue(overall) | _all_accounted_for(data))[:, None]
+    left, steady = _probability_left(data)
+    # Logged probabilities overrule the counts where they leave room for actions this rare.
+    expected = ratio(left * overall.sum(axis=1), (overall == 0).sum(axis=1))
+    merely_rare = (left > 1e-4) & (expected < _EXPECTED_USES)
+    shunned = (_long_overdue(overall) & ~merely_rare) | (steady & (abs(left) < 1e-6))
+    avoided = (overall == 0) & shunned[:, None]
     counts = data.counts().before(model.horizon)
     arrivals = sum_by(counts.successor, counts.tally.visits, model.n_states + 1)[: data.n_states]
     avoided[:-1][(arrivals >= _EXPECTED_USES) & ~overall[:-1].any(axis=1)] = True
@@ -144,26 +149,40 @@ def _long_overdue(visits: Floats) -> Bools:
     return np.asarray(totals * np.maximum(np.minimum(rarest, rare), 1 / 200) >= _EXPECTED_USES)
 
 
-def _all_accounted_for(data: Dataset) -> Bools:
-    """(S + 1,) States where the logged probabilities of the actions seen add up to 1."""
-    accounted = np.zeros(data.n_states + 1, dtype=bool)
-    if data.has_action_probs and (sample := data.sample()).action_probs is not None:
-        pair = sample.states.astype(np.int64) * data.n_actions + sample.actions
-        visits = np.bincount(pair)[pair]
-        mean = sum_by(pair, sample.action_probs, 0)[pair] / visits
-        wobble = sum_by(sample.states, abs(sample.action_probs - mean) / visits, len(accounted))
-        total = sum_by(sample.states, mean / visits, len(accounted))
-        accounted = (abs(total - 1) < 1e-6) & (wobble < 1e-6)
-    return accounted
+def _probability_left(data: Dataset) -> tuple[Floats, Bools]:
+    """(S + 1,) each: what the logged probabilities of a state's actions lack of 1, or NaN; and
+    whether each action there always had the same probability."""
+    size = data.n_states + 1
+    if not data.has_action_probs or (sample := data.sample()).action_probs is None:
+        return np.full(size, np.nan), np.zeros(size, dtype=bool)
+    pair = sample.states.astype(np.int64) * data.n_actions + sample.actions
+    visits = np.bincount(pair)[pair]
+    mean = sum_by(pair, sample.action_probs, 0)[pair] / visits
+    wobble = sum_by(sample.states, abs(sample.action_probs - mean) / visits, size)
+    total = sum_by(sample.states, mean / visits, size)
+    return np.where(total > 0, 1 - total, np.nan), wobble < 1e-6
 
 
-def unidentified(model: CountedModel, never: Meetings) -> Bools:
-    """(K,) Whether enough episodes take actions that the logger never takes to void the value.
+class Avoidance(NamedTuple):
+    """How K policies meet the actions that the logger never takes."""
+
+    meetings: Meetings
+    clear_share: Floats  # (K,) of the episodes, leaving out slivers that may be thin data
+    unidentified: Bools  # (K,)
+
+
+def avoidance(problem: Problem, model: CountedModel, unseen: Meetings) -> Avoidance:
+    """Tell the gaps that more logging would not fill from those that it would.
 
     A logger's probabilities are often rounded to 0 where they are merely too small to have
     shown. So slivers of the target, under 1% each, at states where only the stated probabilities
     say "never", are imputed like thin data until together they reach 10%.
     """
+    shares = unseen.by_pair.sum(axis=(0, 1))
+    if not model.imputes or shares.max() < UNIDENTIFIED_SHARE / 20:
+        return Avoidance(unseen, 0 * shares, np.zeros(len(shares), dtype=bool))
+    never = meet(problem, model, never_taken(problem.data, model))
     clear = _long_overdue(model.overall_visits)[:, None, None] | (never.by_pair >= 0.01)
     clear_share = never.by_pair.sum(axis=(0, 1), where=clear)
-    return np.asarray((clear_share >= UNIDENTIFIED_SHARE) | (never.by_step.sum(axis=0) >= 0.1))
+    void = (clear_share >= UNIDENTIFIED_SHARE) | (never.by_pair.sum(axis=(0, 1)) >= 0.1)
+    return Avoidance(never, clear_share, void)

@@ -14,7 +14,7 @@ from offline_eval.data.metadata import Metadata, Source
 from offline_eval.errors import InputError
 from offline_eval.estimators.base import Estimator
 from offline_eval.estimators.doubly_robust import WDR
-from offline_eval.estimators.estimate import Estimate
+from offline_eval.estimators.estimate import Estimate, normal_quantile
 from offline_eval.estimators.history import CLASSES, MarkovTest, markov_test
 from offline_eval.estimators.model import fit_model
 from offline_eval.estimators.problem import Problem
@@ -24,12 +24,16 @@ from offline_eval.tabular import recursions
 from offline_eval.tabular.policy import TabularPolicy
 from offline_eval.tabular.spaces import Range
 
+# Once the past explains this share of the outcomes' variance, one clue no longer bounds the harm.
+_STRONG = 0.05
+_ENOUGH_WEIGHTS = 30  # effective episodes, for WDR's standard error to be believed
+
 
 class Review(NamedTuple):
     """TMIS's estimates after the Markov test, and what it did to their intervals."""
 
     estimates: list[Estimate]
-    shift: Floats  # (K,) the intervals also cover the values moved by this much
+    shift: Floats  # (K,) the intervals also cover the values moved by this much; NaN if by more
     clustering: float  # their variances are multiplied by this
 
 
@@ -60,7 +64,7 @@ def review(sweep: Sweep) -> Review:
         weighted = [None] * len(shift)
     cases = zip(sweep.estimates, weighted, shift.tolist(), strict=True)
     estimates = [_decide(problem, test, *case) for case in cases]
-    return Review(estimates, shift, test.clustering)
+    return Review(estimates, shift * (np.nan if test.explained > _STRONG else 1), test.clustering)
 
 
 def _decide(
@@ -78,17 +82,24 @@ def _decide(
         # Half as wide again, so that chance alone seldom overrules the model.
         slack = (most - least) / 4
         refuted = not (least - slack <= high and low <= most + slack)
+        if test.explained > _STRONG:
+            gap = abs(weighted.value - model.value) - max(below, above)
+            believed = weighted.effective_sample_size >= _ENOUGH_WEIGHTS
+            refuted |= believed and gap > 2 * weighted.stderr
         if refuted or (moved and most - least < 4 * (high - low)):
             note = (
                 f"{finding} That moves the model's answer ({model.value:.4g}), so this is WDR, "
                 "which does not assume Markov states."
             )
             return replace(weighted, notes=(*weighted.notes, note))
+    effect = "That moves the answer little"
     if moved:
         low, high = model.value - below - abs(shift), model.value + above + abs(shift)
         effect = "That moves the answer, and importance weights do no better on this log"
-    else:
-        effect = "That moves the answer little"
+    if test.explained > _STRONG and weighted is not None and weighted.identified:
+        noise = normal_quantile(problem.confidence) * weighted.stderr
+        low, high = min(low, weighted.value - noise), max(high, weighted.value + noise)
+        effect = "That may move the answer by as much as importance weights leave open"
     note = f"{finding} {effect}; the interval is wider for it."
     return replace(
         model,

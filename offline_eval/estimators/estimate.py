@@ -20,7 +20,7 @@ class Gap:
 
     state: str
     action: str
-    share: float  # of the target's episodes, for which it is the first such pair
+    share: float  # of the target's episodes, for which it is the first such pair; discounted
     never_taken: bool = False  # the logger evidently never does this
 
     def __str__(self) -> str:

@@ -202,7 +202,7 @@ def _borrowed(own: Tally, whole: Tally, radix: int, span: tuple[float, float]) -
     weights = own.visits / own.visits.sum()
     level, usual_level = weights @ own.mean, weights @ usual
     lever = weights * (usual - usual_level) * (np.ptp(usual) > 0)
-    slope = ratio(lever @ (own.mean - level), lever @ (usual - usual_level), 1.0).clip(0, 1)
+    slope = ratio(lever @ (own.mean - level), lever @ (usual - usual_level), 1.0).clip(min=0)
     return lacking._replace(mean=(level + slope * (lacking.mean - usual_level)).clip(*span))
 
 

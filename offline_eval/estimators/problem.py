@@ -13,6 +13,7 @@ import numpy as np
 from offline_eval.arrays import Floats, scaled
 from offline_eval.data.checks import within_range
 from offline_eval.data.dataset import Dataset
+from offline_eval.data.episodes import Episodes
 from offline_eval.errors import InputError, check_fraction, check_reward_range
 from offline_eval.estimators.estimate import Estimate
 from offline_eval.estimators.horizon import settle_horizon
@@ -57,6 +58,29 @@ class Problem:
         if lowest == highest and (lowest == 0 or not self.may_end):
             return low, high
         return (low if low > -math.inf else lowest), (high if high < math.inf else highest)
+
+    def plausible_returns(
+        self, sample: Episodes, span: tuple[float, float] | None = None
+    ) -> Floats:
+        """(2, H + 1) The least and the most that steps t… could plausibly earn.
+
+        A reward that has only ever come with termination is taken to come once at most. `span`
+        is that of the whole log's rewards, where it is known.
+        """
+        seen = np.array(span or (sample.rewards.min(), sample.rewards.max()), dtype=np.float64)
+        if seen[0] == seen[1]:
+            return np.array(self.return_range(self.plausible_rewards))
+        going = np.delete(sample.rewards, sample.offsets[1:][sample.terminated] - 1).astype(float)
+        floor, ceiling = (0, 0) if self.may_end else seen
+        usual = np.array([going.min(initial=ceiling), going.max(initial=floor)])
+        declared = np.array(self.reward_range or seen)
+        unpaid = np.isfinite(declared) & ~np.isclose(declared, seen)
+        usual[unpaid] = declared[unpaid]
+        once = np.array([min(seen[0] - usual[0], 0), max(seen[1] - usual[1], 0)])
+        now = np.append(self.gamma ** np.arange(self.horizon), 0)
+        reach = self.return_range((usual[0], usual[1]), may_end=self.may_end) + np.outer(once, now)
+        # A handful of rewards shows only a part of their range.
+        return np.asarray(reach + np.outer([-1, 1], np.ptp(reach, axis=0)) * 10 / sample.n_steps)
 
     def feasible(self, low: float, high: float, value: float) -> tuple[float, float]:
         """An interval around `value`, cut to what the declared rewards can add up to."""

@@ -11,19 +11,18 @@ import numpy as np
 from offline_eval.arrays import Floats, ratio
 from offline_eval.errors import InputError
 from offline_eval.estimators.base import Estimator
-from offline_eval.estimators.coverage import (
-    UNIDENTIFIED_SHARE,
-    Meetings,
-    meet,
-    never_taken,
-    unidentified,
-    unseen_pairs,
-)
+from offline_eval.estimators.coverage import Avoidance, Meetings, avoidance, meet
 from offline_eval.estimators.estimate import Estimate, Gap, normal_quantile
 from offline_eval.estimators.limits import stops_before
 from offline_eval.estimators.model import CountedModel, Pooling, Unseen, fit_model
 from offline_eval.estimators.problem import Problem
-from offline_eval.estimators.uncertainty import Margins, Sampling, margins, sampling_error
+from offline_eval.estimators.uncertainty import (
+    Margins,
+    Sampling,
+    margins,
+    plausible_returns,
+    sampling_error,
+)
 from offline_eval.tabular import recursions
 
 # Policies are swept together, as many as fit this many floats of working memory.
@@ -67,12 +66,13 @@ class TMIS(Estimator):
     def sweep(self, problem: Problem) -> Sweep:
         """Evaluate all of the problem's policies in one backward and two forward passes."""
         model = fit_model(problem.data, problem.horizon, self.pooling, self.unseen)
-        unseen = meet(problem, model, unseen_pairs(model))
+        unseen = meet(problem, model)
+        avoided = avoidance(problem, model, unseen)
         choices = model.choices(problem.policies)
         values = recursions.state_values(model, choices, problem.gamma)
         sampling = sampling_error(problem, model, choices, values)
-        spread = margins(problem, model, values, sampling, unseen)
-        estimates = _describe(self.name, problem, model, sampling, spread, unseen)
+        spread = margins(problem, model, values, sampling, unseen, avoided.clear_share)
+        estimates = _describe(self.name, problem, model, sampling, spread, unseen, avoided)
         return Sweep(problem, model, sampling, spread, unseen, estimates)
 
 
@@ -91,24 +91,26 @@ def _describe(
     sampling: Sampling,
     spread: Margins,
     unseen: Meetings,
+    avoided: Avoidance,
 ) -> list[Estimate]:
     onward = problem.return_range()
     worst = unseen.bounds(*onward)
     shares = unseen.by_step.sum(axis=0).clip(0, 1)
-    never, void = unseen, np.zeros(len(shares), dtype=bool)
-    if model.imputes and shares.max() >= UNIDENTIFIED_SHARE:
-        never = meet(problem, model, never_taken(problem.data, model))
-        void = unidentified(model, never)
+    never = avoided.meetings
     below, above = spread.around(sampling.variance, problem.confidence)
+    # No allowance reaches past what episodes can earn; the sampling error may.
+    least, most = plausible_returns(problem)[:, 0]
+    noise = normal_quantile(problem.confidence) * np.sqrt(sampling.variance)
+    below = np.minimum(below, np.maximum(sampling.value - least, noise))
+    above = np.minimum(above, np.maximum(most - sampling.value, noise))
     effective_size = np.minimum(ratio(1 - shares, sampling.leverage), problem.data.n_episodes)
     estimates = []
     for k, value in enumerate(sampling.value.tolist()):
         stderr, low, high = math.sqrt(sampling.variance[k]), value - below[k], value + above[k]
         notes = _notes(problem, model, shares[k], math.isinf(high - low))
         gaps = _gaps(problem, unseen.by_pair[..., k], never_taken=False)
-        if void[k]:
-            noise = normal_quantile(problem.confidence) * stderr
-            low, high = never.bounds(*onward)[:, k] + (-noise, noise)
+        if avoided.unidentified[k]:
+            low, high = never.bounds(*onward)[:, k] + (-noise[k], noise[k])
             gaps = _gaps(problem, never.by_pair[..., k], never_taken=True)
             value = stderr = math.nan
             notes = [_not_identified(problem, never.by_step[:, k].sum(), gaps)]

@@ -103,26 +103,39 @@ def sampling_error(
 
 
 def margins(
-    problem: Problem, model: CountedModel, values: Floats, sampling: Sampling, unseen: Meetings
+    problem: Problem,
+    model: CountedModel,
+    values: Floats,
+    sampling: Sampling,
+    unseen: Meetings,
+    avoided: Floats,
 ) -> Margins:
-    """Allow for outcomes that have not turned up, for imputed actions, and for pooled drift."""
+    """Allow for outcomes that have not turned up, for imputed actions, and for pooled drift.
+
+    `avoided` (K,) is the share of episodes that do what the logger never does. It may shun that
+    for a reason, so those guesses are not taken to average out.
+    """
     shock = _shock(problem, model, values, sampling)
-    share = unseen.by_step.sum(axis=0)
+    share = unseen.by_pair.sum(axis=(0, 1))
     meetings = np.minimum(-np.log(np.maximum(1 - share, 1e-9)), sampling.exposure)
     # A target usually differs from the logger by being better, or worse, at most of its steps.
     logged_return, logged_steps = _logger_totals(problem)
     edge = abs(sampling.value - logged_return) / logged_steps
-    possible = problem.return_range(problem.plausible_rewards, may_end=problem.may_end)
-    worst = abs(unseen.bounds(*possible) - sampling.value)
+    worst = abs(unseen.bounds(*plausible_returns(problem)) - sampling.value)
     at_worst = ratio(unseen.decisive, share) if model.imputes else 1.0
     return Margins(
         # What lies within two standard deviations is already in the sampling error.
         surprise=scaled(np.maximum(shock - 2 * sampling.noise, 0), sampling.leverage),
-        guesswork=scaled(shock**2 / 4, unseen.concentration),
-        bias=2 * meetings * edge + scaled(worst, at_worst),
+        guesswork=scaled(np.maximum(shock, shock[::-1] / 2) ** 2 / 4, unseen.concentration),
+        bias=2 * meetings * edge + scaled(worst, at_worst) + scaled(2 * shock, avoided),
         drift=_drift_allowance(problem, sampling),
         degrees=sampling.degrees,
     )
+
+
+def plausible_returns(problem: Problem) -> Floats:
+    """(2, H + 1) The least and the most that steps t… could plausibly earn."""
+    return problem.plausible_returns(problem.data.excerpt(), problem.data.counts().reward_span)
 
 
 def _drift_allowance(problem: Problem, sampling: Sampling) -> Floats:

@@ -151,27 +151,7 @@ class Judge:
 
     @cached_property
     def _reach(self) -> Floats:
-        """(2, H + 1) The least and the most that steps t… could plausibly earn.
-
-        A reward that has only ever come with termination is taken to come once at most.
-        """
-        problem, sample = self.problem, self._sample
-        seen = np.array([sample.rewards.min(), sample.rewards.max()], dtype=np.float64)
-        if seen[0] == seen[1]:
-            return np.array(problem.return_range(problem.plausible_rewards, may_end=True))
-        going = np.delete(sample.rewards, sample.offsets[1:][sample.terminated] - 1)
-        usual = np.array([going.min(initial=0), going.max(initial=0)], dtype=np.float64)
-        if not problem.may_end:
-            usual = usual.clip(*seen)
-        declared = np.array(problem.reward_range or seen)
-        unpaid = np.isfinite(declared) & ~np.isclose(declared, seen)
-        usual[unpaid] = declared[unpaid]
-        once = np.array([min(seen[0] - usual[0], 0), max(seen[1] - usual[1], 0)])
-        now = np.append(problem.gamma ** np.arange(problem.horizon), 0)
-        onward = problem.return_range((usual[0], usual[1]), may_end=problem.may_end)
-        reach = onward + np.outer(once, now)
-        # A handful of rewards shows only a part of their range.
-        return np.asarray(reach + np.outer([-1, 1], np.ptp(reach, axis=0)) * 10 / sample.n_steps)
+        return self.problem.plausible_returns(self._sample)
 
     @cached_property
     def _returns_seen(self) -> Floats:
