@@ -6,7 +6,7 @@ import numpy as np
 
 from offline_eval.data.dataset import Dataset
 from offline_eval.errors import check_count
-from offline_eval.estimators.base import Estimator
+from offline_eval.estimators.base import Estimator, checked_estimates
 from offline_eval.estimators.default import Default
 from offline_eval.estimators.estimate import Estimate, normal_quantile
 from offline_eval.estimators.model import share_stretches
@@ -36,7 +36,7 @@ def bootstrap(
     resamples = check_count("resamples", resamples, least=20, most=1_000_000)
     rng = np.random.default_rng(check_count("seed", seed, least=0))
     problem = pose(data, [policy], gamma, horizon, confidence, reward_range)
-    (whole,) = (estimator or Default()).estimate(problem)
+    (whole,) = checked_estimates(estimator or Default(), problem)
     if not whole.identified:
         return whole
     estimator = estimator or estimator_named(whole.estimator)

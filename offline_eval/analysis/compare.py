@@ -17,7 +17,7 @@ from offline_eval.estimators.estimate import Estimate
 from offline_eval.estimators.monte_carlo import logged_return
 from offline_eval.estimators.problem import Problem, pose
 from offline_eval.estimators.tmis import TMIS, batches
-from offline_eval.tabular.policy import PolicyLike
+from offline_eval.tabular.policy import PolicyLike, as_policies
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -87,10 +87,10 @@ def compare(
 
     The arguments are those of `evaluate`. Policies given as a list are named "0", "1", ….
     """
-    if not isinstance(policies, Mapping | Sequence):
+    if isinstance(policies, str) or not isinstance(policies, Mapping | Sequence):
         raise InputError(f"policies must be a dictionary or a list, not {type(policies).__name__}")
     named = policies if isinstance(policies, Mapping) else dict(enumerate(policies))
-    problem = pose(data, list(named.values()), gamma, horizon, confidence, reward_range, client)
+    problem = pose(data, as_policies(named), gamma, horizon, confidence, reward_range, client)
     return compare_posed(problem, [str(name) for name in named])
 
 

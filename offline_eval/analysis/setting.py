@@ -18,7 +18,7 @@ from offline_eval.estimators.problem import Problem, pose
 from offline_eval.tabular import recursions
 from offline_eval.tabular.dynamics import Dynamics
 from offline_eval.tabular.mdp import TabularMDP
-from offline_eval.tabular.policy import PolicyLike, TabularPolicy
+from offline_eval.tabular.policy import PolicyLike, TabularPolicy, as_policies
 from offline_eval.tabular.spaces import Range, Space
 
 Targets = PolicyLike | Sequence[PolicyLike] | Mapping[str, PolicyLike]
@@ -200,7 +200,7 @@ def _listed(targets: Targets) -> list[PolicyLike]:
     if isinstance(targets, Mapping | list | tuple) and not targets:
         raise InputError("there is no target policy to plan for")
     if isinstance(targets, Mapping):
-        return list(targets.values())
+        return [*as_policies(targets)]
     # Nested lists of numbers are the rows of one policy.
     if isinstance(targets, list | tuple) and any(
         isinstance(each, TabularPolicy) or getattr(each, "ndim", 0) >= 2 for each in targets

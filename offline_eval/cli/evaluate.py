@@ -99,6 +99,8 @@ def evaluate(
     if bootstrap is not None:
         check_count("--bootstrap", bootstrap, least=20, most=1_000_000)
     logs = [dataset, *filter(_is_log, files), *(more_logs or ())]
+    if dataset.is_file() and all(map(_is_log, files)) and not _is_log(dataset):
+        raise InputError(f"the log comes first: offline-eval evaluate {files[0]} {dataset}")
     if report is not None:
         from offline_eval.report import page
 

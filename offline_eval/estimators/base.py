@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import reprlib
 from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING
 
 from offline_eval.data.dataset import Dataset
+from offline_eval.errors import InputError
 from offline_eval.estimators.estimate import Estimate
 from offline_eval.estimators.problem import Problem, pose
 from offline_eval.tabular.policy import PolicyLike
@@ -34,8 +36,20 @@ class Estimator(ABC):
     ) -> Estimate:
         """Estimate what `policy` would earn in the environment that `data` was logged in."""
         problem = pose(data, [policy], gamma, horizon, confidence, reward_range, client)
-        return self.estimate(problem)[0]
+        return checked_estimates(self, problem)[0]
 
     @abstractmethod
     def estimate(self, problem: Problem) -> list[Estimate]:
         """One Estimate for each of the problem's policies, made with `problem.result`."""
+
+
+def checked_estimates(estimator: Estimator, problem: Problem) -> list[Estimate]:
+    """The answers of an estimator that may be a user's own."""
+    found, count = estimator.estimate(problem), len(problem.policies)
+    is_list = isinstance(found, list | tuple) and all(isinstance(x, Estimate) for x in found)
+    if not is_list or len(found) != count:
+        raise InputError(
+            f"{estimator.name}.estimate must return a list with one Estimate (from problem.result) "
+            f"for each of problem.policies, {count} here, not {reprlib.repr(found)}"
+        )
+    return found

@@ -18,7 +18,7 @@ from offline_eval.errors import InputError, check_fraction, check_reward_range
 from offline_eval.estimators.estimate import Estimate
 from offline_eval.estimators.horizon import settle_horizon
 from offline_eval.estimators.limits import flags_limit_as_termination
-from offline_eval.tabular.alignment import align, widen
+from offline_eval.tabular.alignment import align, screened, widen
 from offline_eval.tabular.policy import PolicyLike, TabularPolicy, as_policy
 
 if TYPE_CHECKING:
@@ -145,7 +145,9 @@ def pose(
     gamma = check_fraction("gamma", gamma)
     confidence = check_fraction("confidence", confidence, closed=False)
     declared = check_reward_range(reward_range)
-    targets = [as_policy(policy) for policy in policies]
+    targets = [
+        screened(as_policy(x), data.metadata.states, data.metadata.actions) for x in policies
+    ]
     data = _widened(data, targets).on(client)
     targets = [align(policy, data.metadata.states, data.metadata.actions) for policy in targets]
     if declared and not within_range(*(seen := data.counts().reward_span), declared):

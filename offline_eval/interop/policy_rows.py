@@ -28,7 +28,7 @@ from offline_eval.interop.saved_table import (
     from_array,
     kind_named,
 )
-from offline_eval.tabular.labels import infer_space, is_inferred, is_whole, label_of
+from offline_eval.tabular.labels import infer_space, is_inferred, is_whole, label_of, match
 from offline_eval.tabular.spaces import Labels, Product, Range, Record, Space
 
 _STEP_NAMES = ("step", "t", "time", "timestep", "h")
@@ -75,14 +75,24 @@ class Rows:
         return [label_of(part if len(part) > 1 else part[0]) for part in parts]
 
     def values(self, columns: Sequence[int]) -> Floats:
-        """(R, C) The numbers in these columns. A row with none at all is NaN."""
+        """(R, C) The numbers in these columns. A row with none at all is NaN.
+
+        A blank beside probabilities that sum to 1 is −∞, as for any action that is not listed.
+        """
         cells = with_decimal_points([row[index] for row in self.cells for index in columns])
         found = list(map(_fraction, cells))
+        table = np.array(found, dtype=np.float64).reshape(-1, len(columns))
+        complete = abs(np.nansum(table.clip(-2, 2), axis=1) - 1) < 0.02
         for at in (at for at, value in enumerate(found) if value is None):
-            row = at // len(columns)
-            if len(columns) == 1 or any(self.cells[row][index] for index in columns):
-                raise InputError(f"row {self.numbers[row]} has {cells[at]!r}, not a number")
-        return np.array(found, dtype=np.float64).reshape(-1, len(columns))
+            row, place = divmod(at, len(columns))
+            if complete[row] and not cells[at]:
+                table[row, place] = -np.inf
+            elif len(columns) == 1 or any(self.cells[row][index] for index in columns):
+                raise InputError(
+                    f"row {self.numbers[row]} has {cells[at]!r}, not a number, "
+                    f"in column {columns[place] + 1}"
+                )
+        return table
 
     def steps(self, column: int) -> Ints:
         """The step of each row, from 0."""
@@ -108,7 +118,7 @@ def from_rows(
     """Read a policy's rows, with or without a header, for a log with these spaces."""
     rows = rows.even()
     header = [""] * len(rows.cells[0])
-    if _has_header(rows, states):
+    if _has_header(rows, states) or _names_nothing(rows.cells[0], states, actions):
         header, rows = rows.cells[0], rows.body()
     layout = _named_columns(header, kind, states)
     if not (layout.state or layout.action):
@@ -213,6 +223,18 @@ def _has_header(rows: Rows, states: Space | None) -> bool:
     raise InputError(
         "its first row, 0,1, could be a header or the first state's probabilities; "
         "add a first column named state"
+    )
+
+
+def _names_nothing(row: list[str], states: Space | None, actions: Space | None) -> bool:
+    """Whether a row of words holds neither a state nor an action of the log, as a header does."""
+    *parts, action = row
+    if not (parts and all(row)) or any(map(_is_number, row)):
+        return False
+    state = label_of(parts if len(parts) > 1 else parts[0])
+    return all(
+        isinstance(space, Labels) and (cell in space.columns or match([cell], space.labels)[0] < 0)
+        for cell, space in ((state, states), (action, actions))
     )
 
 

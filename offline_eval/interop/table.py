@@ -28,6 +28,11 @@ _ROWS_PER_BYTE = 1000
 # "None" is not among these: it is a usual name for the action of doing nothing.
 _MISSING = {"", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "NaT"}
 _TRUE, _FALSE = {"1", "t", "y", "yes"}, {"0", "f", "n", "no"}
+_RECODE = (
+    "Recode it: a column named terminated has 1 where an episode came to its own end (such as "
+    "discharged), and 0 in all other rows, also where it was cut short (such as lost to follow-up)"
+)
+_REDATE = "Write all dates in one form, with the year first and in four digits"
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,7 +105,7 @@ class Table:
         false = _FALSE if _FALSE.intersection(coded.labels) else {""}
         wrong = ~coded.where(lambda label: label in _TRUE or label in false)
         if wrong.any():
-            raise self.cell_fault(name, wrong, "is neither true (1) nor false (0)")
+            raise self.cell_fault(name, wrong, f"is neither true (1) nor false (0). {_RECODE}")
         return coded.where(_TRUE.__contains__)
 
     def times(self, name: str) -> tuple[Floats, bool]:
@@ -134,7 +139,7 @@ class Table:
         whole = [reading for reading in readings if not np.isnan(reading).any()]
         if not whole:
             wrong = min(map(np.isnan, readings), key=np.sum, default=codes == codes[0])
-            raise self.cell_fault(name, wrong, "is not a time like 2024-03-01 08:00")
+            raise self.cell_fault(name, wrong, f"is not a time like 2024-03-01 08:00. {_REDATE}")
         if (differs := whole[0] != whole[-1]).any():
             raise self.cell_fault(name, differs, "may have the day or the month first; use Y-M-D")
         return np.asarray(whole[0])

@@ -210,9 +210,10 @@ def _terminated(steps: _Steps, roles: Roles, ends: str | None, horizon: int | No
     if short := int(np.sum(lengths < limit)):
         raise InputError(
             f"{short:,} of its {len(lengths):,} episodes stop before step {limit:,}, and no column "
-            "says whether they finished or were cut short, which changes the value. Pass --ends "
-            "terminated or --ends cut (ends= in Python), or name a column of flags with --column "
-            "terminated=NAME"
+            "says whether they finished or were cut short, which changes the value. Name a "
+            "column that is 1 only where an episode finished, and 0 where it was lost, with "
+            "--column terminated=NAME. Only if all ended alike, pass --ends terminated or --ends "
+            "cut (ends= in Python)"
         )
     return np.zeros(len(lengths), dtype=bool)
 

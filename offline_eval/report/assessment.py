@@ -12,7 +12,7 @@ from offline_eval.analysis.compare import compare_posed
 from offline_eval.analysis.comparison import LOGGER, Comparison
 from offline_eval.analysis.diagnostics import Diagnostics, diagnose_posed
 from offline_eval.errors import InputError
-from offline_eval.estimators.base import Estimator
+from offline_eval.estimators.base import Estimator, checked_estimates
 from offline_eval.estimators.default import Default
 from offline_eval.estimators.estimate import Estimate
 from offline_eval.estimators.monte_carlo import logged_return
@@ -76,14 +76,9 @@ class Assessment:
         return isinstance(self.estimators[0], Default)
 
     @property
-    def paired(self) -> bool:
-        """Whether there are several policies with paired differences between them."""
-        return self.by_default and len(self.names) > 1
-
-    @property
     def simultaneous(self) -> bool:
         """Whether the intervals of the `leading` estimates and of the logger hold at once."""
-        return self.paired and self.resamples is None
+        return self.by_default and len(self.names) > 1 and self.resamples is None
 
     @cached_property
     def comparison(self) -> Comparison:
@@ -136,7 +131,7 @@ class Assessment:
 
     def _estimates(self, estimator: Estimator) -> list[Estimate]:
         if not isinstance(estimator, Default):
-            return estimator.estimate(self.problem)
+            return checked_estimates(estimator, self.problem)
         return [self.comparison[x] for x in self.names] if self.simultaneous else self.defaults
 
     def _answer(self, estimator: Estimator, k: int) -> Row:
@@ -145,7 +140,7 @@ class Assessment:
         problem = self.problem.only(k)
         try:
             if self.resamples is None:
-                (estimate,) = estimator.estimate(problem)
+                (estimate,) = checked_estimates(estimator, problem)
             else:
                 estimate = bootstrap(
                     problem.data,

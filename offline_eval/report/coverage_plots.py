@@ -8,6 +8,7 @@ import numpy as np
 
 from offline_eval.analysis.diagnostics import THIN_VISITS, Coverage, Diagnostics
 from offline_eval.arrays import Ints
+from offline_eval.errors import import_extra
 from offline_eval.report import drawing
 from offline_eval.report.drawing import AS_TEXT, BLUE, ORANGE, RED, short
 
@@ -21,8 +22,7 @@ def plot_coverage(diagnostics: Diagnostics, ax: Axes | None = None) -> Axes:
     """Mark each state and action that the target uses: its area is how much, its shape how well
     the log knows it. Of many states or actions, those with the most thin use are shown.
     """
-    from matplotlib.lines import Line2D
-
+    line = import_extra("matplotlib.lines", "plot").Line2D
     coverage = diagnostics.coverage
     states, actions = shown_pairs(coverage)
     ax = drawing.axes_or_new(ax, drawing.height_for(len(states)) + 0.6)
@@ -37,7 +37,7 @@ def plot_coverage(diagnostics: Diagnostics, ax: Axes | None = None) -> Axes:
         rows, columns = np.nonzero(chosen & (uses > 1e-9))
         areas = 14 + 170 * uses[rows, columns] / uses.max()
         ax.scatter(columns, rows, s=areas, color=colour, marker=marker, linewidths=0, zorder=3)
-    keys = [Line2D([], [], ls="", color=colour, marker=mark) for _, colour, mark in kinds.values()]
+    keys = [line([], [], ls="", color=colour, marker=mark) for _, colour, mark in kinds.values()]
     drawing.legend_above(ax, keys, list(kinds))
     drawing.label_rows(ax, [short(diagnostics.states.label(x)) for x in states.tolist()])
     names = [diagnostics.actions.label(x) for x in actions.tolist()]
@@ -57,8 +57,7 @@ def plot_coverage(diagnostics: Diagnostics, ax: Axes | None = None) -> Axes:
 
 def plot_coverage_by_step(diagnostics: Diagnostics, ax: Axes | None = None) -> Axes:
     """Draw the share of the target's episodes that reach each step, and that act thinly there."""
-    from matplotlib.ticker import PercentFormatter
-
+    ticker = import_extra("matplotlib.ticker", "plot")
     ax, coverage = drawing.axes_or_new(ax, 2.8), diagnostics.coverage
     steps = max(int((coverage.alive > 1e-3).sum()), 1)
     firsts = np.arange(0, steps, -(-steps // _MOST_STEPS))
@@ -69,7 +68,7 @@ def plot_coverage_by_step(diagnostics: Diagnostics, ax: Axes | None = None) -> A
     ]
     labels = ["still running", f"taking an action that was logged under {THIN_VISITS} times"]
     drawing.legend_above(ax, handles, labels)
-    ax.yaxis.set_major_formatter(PercentFormatter(1))
+    ax.yaxis.set_major_formatter(ticker.PercentFormatter(1))
     ax.locator_params(axis="x", integer=True, min_n_ticks=1)
     ax.set(xlim=edges[[0, -1]], ylim=(0, 1.02), xlabel="step", ylabel="share of episodes")
     return ax

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import io
+import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import is_dataclass
@@ -27,7 +28,7 @@ from offline_eval.report.coverage_plots import plot_coverage, plot_coverage_by_s
 from offline_eval.report.drawing import height_for
 from offline_eval.report.interval_plots import plot_differences, plot_values
 from offline_eval.report.returns_plot import plot_returns
-from offline_eval.tabular.policy import PolicyLike
+from offline_eval.tabular.policy import PolicyLike, as_policies, as_policy
 from offline_eval.version import __version__
 
 if TYPE_CHECKING:
@@ -61,11 +62,15 @@ def write_report(
 
     The other arguments are those of `evaluate`. The first of `estimators` gives the verdict.
     """
+    if not isinstance(path, str | os.PathLike):
+        raise InputError(
+            f"the order is write_report(data, policies, path), and path is a {type(path).__name__}"
+        )
     check_ready(path, overwrite=overwrite)
     if not (isinstance(estimators, Sequence) and all(isinstance(x, Estimator) for x in estimators)):
         raise InputError(f"estimators must be a list such as [TMIS(), WDR()], not {estimators!r}")
-    named = policies if isinstance(policies, Mapping) else {"target": policies}
-    problem = pose(data, list(named.values()), gamma, horizon, confidence, reward_range, client)
+    named = policies if isinstance(policies, Mapping) else {"target": as_policy(policies)}
+    problem = pose(data, as_policies(named), gamma, horizon, confidence, reward_range, client)
     logs = dict.fromkeys(part.path.name for part in data.parts if isinstance(part, FilePart))
     assessment = Assessment(problem, list(map(str, named)), estimators)
     write_page(assessment, path, list(logs), {}, overwrite=overwrite)

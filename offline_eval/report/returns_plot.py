@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from offline_eval.analysis.distribution import ReturnDistribution
+from offline_eval.errors import import_extra
 from offline_eval.report import drawing
 
 if TYPE_CHECKING:
@@ -22,8 +23,7 @@ def plot_returns(
     distributions: ReturnDistribution | Mapping[str, ReturnDistribution], ax: Axes | None = None
 ) -> Axes:
     """Draw P(return ≤ x) with its interval, for one distribution or for several by name."""
-    from matplotlib.ticker import PercentFormatter
-
+    ticker = import_extra("matplotlib.ticker", "plot")
     named = distributions if isinstance(distributions, Mapping) else {"policy": distributions}
     ax = drawing.axes_or_new(ax)
     ends = [x.quantile([0.001, 0.999]) for x in named.values() if x.identified] or [0, 1]
@@ -44,7 +44,7 @@ def plot_returns(
             drawing.short(str(name)) + "\n(not identified)" * (not distribution.identified)
         )
     drawing.legend_above(ax, handles, labels, columns=2)
-    ax.yaxis.set_major_formatter(PercentFormatter(1))
+    ax.yaxis.set_major_formatter(ticker.PercentFormatter(1))
     ax.ticklabel_format(axis="x", useOffset=False)
     ax.set(xlim=frame, ylim=(-0.02, 1.02), xlabel="return of one episode")
     ax.set_ylabel("episodes with this return or less")

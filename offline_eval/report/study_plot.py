@@ -46,6 +46,9 @@ def plot_study(
         ax.set_yscale("log")
     name = "RMSE" if metric == "rmse" else metric.replace("_", " ")
     ax.set(xscale="log", xlabel="episodes", ylabel=name)
+    ticks = sorted({row.episodes for row in rows})
+    ax.set_xticks(ticks, [f"{size:,}" for size in ticks])
+    ax.set_xticks([], minor=True)
     # Names are the user's text: no formula between dollar signs, no hiding after an underscore.
     for text, label in zip(ax.legend(handles, ["-"] * len(lines)).get_texts(), lines, strict=True):
         text.set(text=label, parse_math=False)

@@ -25,7 +25,7 @@ def summary(assessment: Assessment, bounds: Mapping[str, float], *, risk: bool) 
     return [
         assessment.logger.setting + (". All the intervals hold at once." * assessment.simultaneous),
         values(assessment),
-        *(assessment.comparison.difference_tables() if assessment.paired else ()),
+        *(assessment.comparison.difference_tables() if assessment.by_default else ()),
         bounds_table(assessment, bounds) if bounds else "",
         *(risk_blocks(assessment.distributions(list(assessment.leading))) if risk else ()),
         "Notes" * bool(notes),
@@ -95,7 +95,10 @@ def risk_blocks(distributions: Mapping[str, ReturnDistribution]) -> list[Block]:
             ("quantile", f"{percent(TAIL)} quantile"),
             ("cvar", f"CVaR (worst {percent(TAIL)})"),
         ):
-            value, _, ends = measurement(risk[measure], math.nan, risk[f"{measure}_interval"])
+            low, high = risk[f"{measure}_interval"]
+            # An interval can be a sliver at the lowest return; its digits would mean nothing.
+            finest = risk["std"] / 100 if low < high < low + risk["std"] / 1000 else math.nan
+            value, _, ends = measurement(risk[measure], finest, (low, high))
             rows.append((name if measure == "std" else "", title, value, ends))
     rounding = max(each.grid_error if each.identified else 0 for each in distributions.values())
     return [
@@ -108,7 +111,7 @@ def risk_blocks(distributions: Mapping[str, ReturnDistribution]) -> list[Block]:
 def as_dict(assessment: Assessment, bounds: Mapping[str, float], *, risk: bool) -> dict[str, Any]:
     """The same for programs. "policies" has an entry for each policy and estimator, in order."""
     problem = assessment.problem
-    compared = assessment.comparison.to_dict() if assessment.paired else {}
+    compared = assessment.comparison.to_dict() if assessment.by_default else {}
     extras: dict[str, dict[str, Any]] = {name: {} for name in assessment.names}
     for name, bound in bounds.items():
         extras[name]["lower_bound"] = bound

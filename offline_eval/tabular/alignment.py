@@ -12,6 +12,7 @@ from offline_eval.tabular.labels import (
     is_whole,
     labels_of,
     locate,
+    misspelling,
     spelt_for,
 )
 from offline_eval.tabular.policy import TabularPolicy
@@ -46,6 +47,49 @@ def align(policy: TabularPolicy, states: Space, actions: Space) -> TabularPolicy
         narrow, probs = probs, np.zeros((*probs.shape[:-1], actions.size))
         probs[..., columns[columns >= 0]] = narrow[..., columns >= 0]
     return TabularPolicy(probs, states=states, actions=actions)
+
+
+def screened(policy: TabularPolicy, states: Space, actions: Space) -> TabularPolicy:
+    """`policy` without what must not `widen` a log's spaces.
+
+    A misspelt action is an error. A row whose state and action are both foreign to the log,
+    such as a header that was read as a row, is left out.
+    """
+    rows, columns = policy.states, policy.actions
+    if columns is None or columns == actions or _goes_by_position(columns, actions):
+        return policy
+    taken = policy.probs.reshape(-1, policy.n_states, policy.n_actions).any(axis=0)
+    foreign = locate(columns, actions) < 0
+    idle = np.zeros(policy.n_states, dtype=bool)
+    if rows is not None and is_inferred(states) and not _goes_by_position(rows, states):
+        unshown = locate(rows, states) < 0
+        if taken[~unshown].any() and not isinstance(policy, OpenEndedPolicy):
+            idle = unshown & taken[:, foreign & ~taken[~unshown].any(axis=0)].any(axis=1)
+    used = taken[~idle].any(axis=0)
+    if isinstance(actions, Labels) and is_inferred(actions):
+        new = [columns.label(index) for index in np.flatnonzero(foreign & used).tolist()]
+        if typo := misspelling(new, actions.labels):
+            raise InputError(
+                f"the policy takes the action {typo[0]!r}, which is nowhere in the log. Did you "
+                f"mean {typo[1]!r}? If it is another action, list it when importing the table "
+                "(--action-space)"
+            )
+    if rows is None or not idle.any():
+        return policy
+    rows, kept_rows = _narrowed(rows, ~idle)
+    columns, kept_columns = _narrowed(columns, used | ~foreign)
+    probs = (policy.probs * ~idle[:, None])[..., kept_rows, :][..., kept_columns]
+    return TabularPolicy(probs, states=rows, actions=columns)
+
+
+def _narrowed(space: Space, wanted: Bools) -> tuple[Space, Ints]:
+    """The least space of this kind that has the wanted elements, and their old positions."""
+    kept = np.flatnonzero(wanted)
+    if isinstance(space, Labels):
+        return Labels(tuple(space.labels[index] for index in kept), space.columns), kept
+    if isinstance(space, Range):
+        space = Range(int(kept[-1]) + 1, space.start, space.inferred)
+    return space, np.arange(space.size)
 
 
 def widen(space: Space, own: Space | None, size: int) -> Space:

@@ -16,6 +16,8 @@ _TRUTH = {"true": "1", "false": "0"}
 _UNSEEN = re.compile(r"[\x00-\x1f\u00ad\u200b-\u200f\ufeff]")
 # What Python and NumPy print around the parts of a tuple or an array.
 _WRAPPING = re.compile(r"np\.(?=true|false)|(?<=true)_|(?<=false)_|np\.\w+\(|array\(|[][(){}'\"]")
+# What tells variants apart: numbers, signs, and the tags of "drug B", "drugB" and "stage II".
+_VARIANT = re.compile(r"(?<![^\W\d_])(?:[^\W\d_]|[IVX]+)(?![^\W\d_])|(?<=[a-z])[A-Z]$|[\W\d_]")
 
 
 def label_of(element: Any) -> str:
@@ -118,6 +120,23 @@ def spelling_key(label: str) -> str:
     if text.startswith(("(", "[", "{")):
         return ",".join(map(label_of, re.sub(r": ", "=", bare).split(",")))
     return text
+
+
+def misspelling(new: Sequence[str], known: Sequence[str]) -> tuple[str, str] | None:
+    """The first new label that is one slip of the hand from a known one, and that one."""
+    if not new:
+        return None
+    import difflib
+
+    stems = {_VARIANT.sub("", label).casefold(): label for label in known}
+    for label in new:
+        stem = _VARIANT.sub("", label).casefold()
+        for close in () if stem in stems else difflib.get_close_matches(stem, stems, cutoff=0.8):
+            blocks = difflib.SequenceMatcher(None, stem, close).get_matching_blocks()
+            # Two letters are enough to turn "increase" into "decrease".
+            if sum(block.size for block in blocks) + 1 >= max(len(stem), len(close)):
+                return label, stems[close]
+    return None
 
 
 def _part_names(space: Space) -> list[str]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import os
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any
@@ -199,7 +200,30 @@ PolicyLike = TabularPolicy | ArrayLike
 
 def as_policy(policy: PolicyLike) -> TabularPolicy:
     """Accept a bare table of probabilities wherever a policy is wanted."""
-    return policy if isinstance(policy, TabularPolicy) else TabularPolicy(policy)
+    if isinstance(policy, TabularPolicy):
+        return policy
+    if isinstance(policy, str | os.PathLike | Mapping) or callable(policy):
+        raise InputError(
+            f"a policy is a TabularPolicy or an array of probabilities, not a "
+            f"{type(policy).__name__}. load_policy makes one from a file, a dictionary keyed by "
+            "state, or a function (with states= and actions=)"
+        )
+    return TabularPolicy(policy)
+
+
+def as_policies(named: Mapping[Any, PolicyLike]) -> list[TabularPolicy]:
+    """The policies of a dictionary, which is easily confused with an agent's table."""
+    policies = []
+    for name, policy in named.items():
+        try:
+            policies.append(as_policy(policy))
+        except InputError as error:
+            hint = ". If this is one policy keyed by state, pass load_policy(dictionary)"
+            is_table = getattr(policy, "ndim", 0) > 1
+            raise InputError(
+                f"the policy named {name!r}: {error}{hint * (not is_table)}"
+            ) from error
+    return policies
 
 
 def _as_table(name: str, values: ArrayLike) -> Floats:

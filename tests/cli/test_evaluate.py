@@ -141,7 +141,7 @@ def test_a_report_leaves_the_json_alone_and_names_no_folder(run, tmp_path):
     ("command", "message"),
     [
         ("table.csv left.npy", "offline-eval import table.csv --out"),
-        ("left.npy log.h5", "left.npy is not an HDF5 log"),
+        ("left.npy right.npy", "left.npy is not an HDF5 log"),
         ("log.h5 frozenlake.h5", "different state spaces"),
         ("log.h5 other.h5", "name at least one policy file"),
         ("log.h5 left.npy --data ./log.h5", "a log is named twice"),
@@ -184,3 +184,27 @@ def test_the_plain_command_loads_no_heavy_library(run):
     assert "greedy" in done.stdout
     loaded = {line.split("|")[-1].strip().split(".")[0] for line in done.stderr.splitlines()}
     assert loaded & {"numpy", "scipy", "pandas", "matplotlib", "jinja2", "rich"} == {"numpy"}
+
+
+def test_one_policy_is_paired_with_the_logging_policy(run):
+    (gain,) = run("log.h5 left.npy --json")["improvements"]
+    assert (gain["value"], gain["significant"]) == (pytest.approx(0.75 - 0.5), True)
+    assert "minus the logging policy" in run("log.h5 left.npy")
+
+
+def test_the_log_comes_first(run):
+    assert "the log comes first: offline-eval evaluate log.h5 left.npy" in run("left.npy log.h5", 1)
+
+
+def test_risk_at_the_lowest_return_has_no_spurious_digits(run):
+    uniform = oe.TabularPolicy.uniform(704, 2)
+    oe.collect("Blackjack-v1", uniform, 3000, "cards.h5", seed=0)
+    np.save("stick", np.tile([1, 0], (704, 1)))
+    (line,) = (x for x in run("cards.h5 stick.npy --risk").splitlines() if "CVaR" in x)
+    assert "-1.0" in line
+    assert max(len(word.partition(".")[2]) for word in line.split()) <= 4
+
+
+def test_a_cluster_needs_its_extra(run, monkeypatch):
+    monkeypatch.setitem(sys.modules, "distributed", None)
+    assert "offline-eval[dask]" in run("log.h5 left.npy --scheduler unused", 1)

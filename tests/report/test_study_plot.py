@@ -1,4 +1,5 @@
 import io
+import sys
 
 import pytest
 from matplotlib.figure import Figure
@@ -40,3 +41,14 @@ def test_bad_input_is_named():
         plot_study(STUDY, "mse")
     with pytest.raises(InputError, match=r"no scenario 'x', only \['near', 'far'\]"):
         plot_study(STUDY, scenario="x")
+
+
+def test_the_ticks_are_the_sizes():
+    ax = plot_study(STUDY, ax=Figure().subplots())
+    assert [text.get_text() for text in ax.get_xticklabels(which="both")] == ["2", "4"]
+
+
+def test_without_matplotlib_the_extra_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib.pyplot", None)
+    with pytest.raises(ImportError, match=r"offline-eval\[plot\]"):
+        plot_study(STUDY)
