@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -15,7 +16,7 @@ from offline_eval.data.episodes import Episodes
 from offline_eval.errors import InputError
 
 # Steps worked on at a time, so that the temporaries stay in the processor's cache.
-_BLOCK_STEPS = 1 << 17
+_BLOCK_STEPS = 1 << 18
 _DENSE_KEYS = 1 << 22
 
 
@@ -122,38 +123,41 @@ def count(episodes: Episodes, n_states: int, n_actions: int, folds: int = 1) -> 
             f"{n_states:,} states, {n_actions:,} actions and {longest:,} steps "
             "are above the limit: steps × states² × actions must stay below 2^63"
         )
-    blocks = list(episodes.pieces(_BLOCK_STEPS))
+    span = per_step * longest * folds
+    # Each block is binned into a whole table, so it must not be much smaller than that.
+    blocks = list(episodes.pieces(max(_BLOCK_STEPS, span)))
     transitions: Iterable[Ints] = (_transitions(block, n_states, n_actions) for block in blocks)
-    room, occurring = min(_DENSE_KEYS, 16 * episodes.n_steps), None
-    if room < per_step * longest * folds and per_step <= 32 * episodes.n_steps:
+    occurring, room = None, min(_DENSE_KEYS, 8 * episodes.n_steps)
+    if len(blocks) == 1 and span > room and per_step <= 32 * episodes.n_steps:
         # Few of the conceivable transitions occur. Numbering those may make the table fit.
-        occurring, numbers = group_keys(np.concatenate(list(transitions)))
-        transitions = np.split(numbers, np.cumsum([block.n_steps for block in blocks[:-1]]))
+        occurring, *transitions = group_keys(*transitions)
     width = per_step if occurring is None else len(occurring)
     span = width * longest * folds
     # Sums that wrap around on the way still end in range.
-    clock = (np.arange(max(block.n_steps for block in blocks)) * width).astype(_key_type(span))
+    clock = np.arange(max(block.n_steps for block in blocks), dtype=_key_type(span)) * width
 
     def keys_of(block: Episodes, transition: Ints) -> Ints:
         base = (block.folds(folds) * longest - block.offsets[:-1]) * width
-        keys = np.repeat(base.astype(clock.dtype), block.lengths)
+        keys: Ints = np.repeat(base.astype(clock.dtype), block.lengths)
         keys += clock[: block.n_steps]
         keys += transition
         return keys.astype(np.int64, copy=False)
 
-    all_keys = map(keys_of, blocks, transitions)
-    tally = (
-        _tally_densely(blocks, all_keys, span)
-        if span <= room
-        else _tally_sorted(episodes, all_keys)
-    )
-    layer, transition = np.divmod(tally.keys, width)
-    step_keys = layer % longest * per_step
-    tally = tally._replace(
-        keys=step_keys + (transition if occurring is None else occurring[transition])
-    )
-    seen = float(episodes.rewards.min()), float(episodes.rewards.max())
-    edges = layer.searchsorted(np.arange(folds + 1) * longest)
+    # Rewards are measured from a typical one, or a large constant would drown their variance.
+    centre, extremes = float(episodes.rewards[0]), []
+
+    def excess_of(block: Episodes) -> Floats:
+        extremes.extend([float(block.rewards.min()), float(block.rewards.max())])
+        return np.asarray(np.subtract(block.rewards, centre, dtype=np.float64))
+
+    steps = zip(map(keys_of, blocks, transitions), map(excess_of, blocks), strict=True)
+    keys, visits, total, squares = _binned(steps, span) if span <= room else _sorted(steps)
+    scatter = squares - total**2 / visits
+    scatter[scatter < 1e-11 * squares] = 0  # What is left of equal rewards is rounding.
+    layer, transition = np.divmod(keys, width)
+    keys = layer % longest * per_step + (transition if occurring is None else occurring[transition])
+    tally = Tally(keys, visits.astype(np.float64), centre + total / visits, scatter)
+    edges, seen = layer.searchsorted(np.arange(folds + 1) * longest), (min(extremes), max(extremes))
     pieces = map(slice, edges[:-1], edges[1:])
     return [Counts(n_states, n_actions, tally.select(piece), seen) for piece in pieces]
 
@@ -172,36 +176,20 @@ def _transitions(block: Episodes, n_states: int, n_actions: int) -> Ints:
     return keys
 
 
-def _tally_densely(blocks: list[Episodes], all_keys: Iterable[Ints], span: int) -> Tally:
-    visits, moments = np.zeros(span, dtype=np.int64), np.zeros(span, dtype=np.complex128)
-    centre = float(blocks[0].rewards[0])
-    for block, keys in zip(blocks, all_keys, strict=True):
-        np.add.at(visits, keys, 1)
-        np.add.at(moments, keys, _moments(block.rewards, centre))
-    keys = np.flatnonzero(visits != 0)
-    return _tally(keys, visits[keys], moments[keys], centre)
+def _binned(steps: Iterable[tuple[Ints, Floats]], span: int) -> tuple[Ints, Ints, Floats, Floats]:
+    """The keys that occur, and the number, sum and sum of squares of the values of each."""
+    sums: list[Any] = []
+    for keys, values in steps:
+        own = [np.bincount(keys, weights, span) for weights in (None, values, values**2)]
+        sums = list(map(operator.iadd, sums, own)) or own
+    keys = np.flatnonzero(sums[0] != 0)
+    return keys, sums[0][keys], sums[1][keys], sums[2][keys]
 
 
-def _tally_sorted(episodes: Episodes, all_keys: Iterable[Ints]) -> Tally:
-    keys, order = sort_with_order(np.concatenate(list(all_keys)))
-    firsts, centre = runs(keys)[0], float(episodes.rewards[0])
-    moments = np.add.reduceat(_moments(episodes.rewards[order], centre), firsts)
-    return _tally(keys[firsts], np.diff(firsts, append=len(keys)), moments, centre)
-
-
-def _tally(keys: Ints, visits: Ints, moments: NDArray[np.complex128], centre: float) -> Tally:
-    shift = moments.real / visits
-    scatter = moments.imag - shift * moments.real
-    scatter[scatter < 1e-11 * moments.imag] = 0  # What is left of equal rewards is rounding.
-    return Tally(keys, visits.astype(np.float64), centre + shift, scatter)
-
-
-def _moments(rewards: NDArray[Any], centre: float) -> NDArray[np.complex128]:
-    """r + i·r², so that one scattered addition gathers both sums.
-
-    Rewards are measured from a typical one, or a large constant would drown their variance.
-    """
-    moments = np.empty(len(rewards), dtype=np.complex128)
-    np.subtract(rewards, centre, out=moments.real, dtype=np.float64)
-    np.square(moments.real, out=moments.imag)
-    return moments
+def _sorted(steps: Iterable[tuple[Ints, Floats]]) -> tuple[Ints, Ints, Floats, Floats]:
+    """The same, for keys that span too much for a table."""
+    keys, values = map(np.concatenate, zip(*steps, strict=True))
+    keys, order = sort_with_order(keys)
+    firsts, values = runs(keys)[0], values[order]
+    total, squares = np.add.reduceat(values, firsts), np.add.reduceat(values**2, firsts)
+    return keys[firsts], np.diff(firsts, append=len(keys)), total, squares

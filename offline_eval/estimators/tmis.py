@@ -13,6 +13,7 @@ from offline_eval.errors import InputError
 from offline_eval.estimators.base import Estimator
 from offline_eval.estimators.coverage import Avoidance, Meetings, avoidance, meet
 from offline_eval.estimators.estimate import Estimate, Gap, normal_quantile
+from offline_eval.estimators.learning import logger_learnt
 from offline_eval.estimators.limits import stops_before
 from offline_eval.estimators.model import CountedModel, Pooling, Unseen, fit_model
 from offline_eval.estimators.problem import Problem
@@ -153,6 +154,12 @@ def _notes(problem: Problem, model: CountedModel, share: float, unbounded: bool)
         notes.append(
             f"The log stops at step {problem.data.longest:,}; the value assumes that its "
             f"dynamics hold up to step {problem.horizon:,}."
+        )
+    if logger_learnt(problem.data):
+        notes.append(
+            "The logger changed its behavior as it went, and the interval is wider for it. If the "
+            "target was learnt from these very episodes, it looks better here than it is: only "
+            "fresh episodes can settle that."
         )
     if unbounded:
         notes.append(

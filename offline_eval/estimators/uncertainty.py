@@ -10,6 +10,7 @@ from offline_eval.arrays import Floats, ratio, scaled, sum_by
 from offline_eval.estimators.coverage import Meetings
 from offline_eval.estimators.drift import Drift
 from offline_eval.estimators.estimate import normal_quantile, student_quantile
+from offline_eval.estimators.learning import LEARNING_BIAS, logger_learnt
 from offline_eval.estimators.model import CountedModel, partition_of
 from offline_eval.estimators.problem import Problem
 from offline_eval.tabular import recursions
@@ -41,7 +42,7 @@ class Margins(NamedTuple):
     surprise: Floats  # the effect of one outcome of a kind that the log has not shown
     guesswork: Floats  # a variance, from the imputed pairs
     bias: Floats  # from the imputed pairs, added in full
-    drift: Floats  # (K,) a variance, from dynamics that may slide within a stretch
+    drift: Floats  # (K,) a variance, from dynamics that slide in a stretch or a logger that learns
     degrees: Floats  # (K,)
 
     def around(self, variance: Floats, confidence: float) -> Floats:
@@ -123,12 +124,15 @@ def margins(
     edge = abs(sampling.value - logged_return) / logged_steps
     worst = abs(unseen.bounds(*plausible_returns(problem)) - sampling.value)
     at_worst = ratio(unseen.decisive, share) if model.imputes else 1.0
+    learnt = (
+        LEARNING_BIAS * sampling.noise * sampling.reliance.sum(axis=0) * logger_learnt(problem.data)
+    )
     return Margins(
         # What lies within two standard deviations is already in the sampling error.
         surprise=scaled(np.maximum(shock - 2 * sampling.noise, 0), sampling.leverage),
         guesswork=scaled(np.maximum(shock, shock[::-1] / 2) ** 2 / 4, unseen.concentration),
         bias=2 * meetings * edge + scaled(worst, at_worst) + scaled(2 * shock, avoided),
-        drift=_drift_allowance(problem, sampling),
+        drift=_drift_allowance(problem, sampling) + learnt**2,
         degrees=sampling.degrees,
     )
 

@@ -1,6 +1,14 @@
 import numpy as np
 import pytest
-from logs import covers, epsilon_greedy, half_width, least_coverage, random_policy, toy
+from logs import (
+    covers,
+    cut_at_random,
+    epsilon_greedy,
+    half_width,
+    least_coverage,
+    random_policy,
+    toy,
+)
 
 import offline_eval as oe
 from offline_eval.envs.random_mdp import random_mdp
@@ -67,3 +75,13 @@ def test_names_are_checked():
         oe.compare(data, {})
     with pytest.raises(oe.InputError, match="no policy 'new'"):
         oe.compare(data, [BEHAVIOR]).difference("new", "0")
+
+
+def test_the_gain_over_the_logger_is_covered_when_cuts_hide_final_states():
+    near = 0.95 * BEHAVIOR.probs + 0.05 * POLICIES["best"].probs
+    logs = (
+        cut_at_random(oe.collect(MDP, BEHAVIOR, 300, seed=s), 0.15, s, False) for s in range(50)
+    )
+    gain = MDP.value(near) - MDP.value(BEHAVIOR)
+    hits = [covers(oe.compare(data, [near]).difference("0"), gain) for data in logs]
+    assert np.mean(hits) >= least_coverage(50)

@@ -9,7 +9,7 @@ from scipy.stats import chi2_contingency
 
 import offline_eval as oe
 from offline_eval.data.metadata import Source
-from offline_eval.estimators.behavior import independence
+from offline_eval.estimators.significance import independence
 
 EVEN = [[0.5, 0.5]]
 

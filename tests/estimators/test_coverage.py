@@ -97,3 +97,45 @@ def test_a_lake_in_which_nobody_reached_the_goal_gives_no_confident_zero():
     found = [oe.evaluate(data, target) for data in logs if not columns(data)["rewards"].any()]
     assert len(found) > 5
     assert all(each.value == 0 and each.interval[1] > 0.5 for each in found)
+
+
+def test_a_small_step_off_the_cliff_is_covered():
+    cliff, target = toy("CliffWalking-v1", 100), path(2).probs.copy()
+    target[30] = [0, 0.985, 0.015, 0]
+    found = oe.evaluate(oe.collect(cliff, path(2), 1000, seed=0), target)
+    assert found.identified
+    assert covers(found, cliff.value(target))
+
+
+def test_a_gap_that_the_discount_makes_irrelevant_voids_nothing():
+    cliff, target = toy("CliffWalking-v1", 100), path(2).probs.copy()
+    target[34] = [1, 0, 0, 0]
+    data = oe.collect(cliff, path(2), 200, seed=0)
+    assert not oe.evaluate(data, target).identified
+    assert oe.evaluate(data, target, 0.5).value == pytest.approx(cliff.value(target, 0.5), abs=0.01)
+
+
+def test_logged_probabilities_that_leave_room_overrule_the_counts():
+    cliff = toy("CliffWalking-v1", 100)
+    behavior = path(2).probs.copy()
+    behavior[24] = [0.001, 0.999, 0, 0]
+    behavior[:24] = path(1).probs[:24]
+    data, target = oe.collect(cliff, behavior, 50, seed=0), behavior.copy()
+    target[24] = [1, 0, 0, 0]
+    assert oe.evaluate(knowing(data, "probabilities"), target).identified
+    assert not oe.evaluate(knowing(data, "nothing"), target).identified
+
+
+def test_imputed_actions_do_not_lead_a_partial_policy_into_an_error():
+    taxi = toy("Taxi-v4")
+    greedy = oe.TabularPolicy.greedy(taxi.optimal_q(0.99)[0])
+    partial = greedy.probs * taxi.occupancy(greedy).any(axis=(0, 2))[:, None]
+    logs = [oe.collect(taxi, 0.5 * greedy.probs + 0.5 / 6, 30, seed=seed) for seed in range(12)]
+    assert all(oe.TMIS().evaluate(data, partial).unseen_share > 0 for data in logs)
+
+
+def test_a_reward_that_comes_only_with_termination_is_not_expected_twice():
+    lake = toy("FrozenLake-v1")
+    logs = [oe.collect(lake, epsilon_greedy(lake, 0.7), 60, seed=seed) for seed in range(10)]
+    found = [oe.TMIS().evaluate(data, epsilon_greedy(lake, 0)) for data in logs]
+    assert all(each.interval[1] <= max(1.05, each.value + 2 * each.stderr) for each in found)
