@@ -127,15 +127,20 @@ class Episodes:
             yield self._select(slice(low, high), steps, self.first + low)
 
     def __iter__(self) -> Iterator[Episode]:
-        for index, (low, high) in enumerate(pairwise(self.offsets)):
-            probs = None if self.action_probs is None else self.action_probs[low:high].copy()
+        # Each episode is a view of these copies, so changing it cannot change the log.
+        states = np.insert(self.states.astype(np.int64), self.offsets[1:], self.final_states)
+        actions, rewards = self.actions.astype(np.int64), self.rewards.astype(np.float64)
+        probs = probs_or_nan(self).copy()
+        unknown = np.isnan(probs[self.offsets[:-1]]).tolist()
+        rows = pairwise(self.offsets.tolist()), self.terminated.tolist(), self.sources.tolist()
+        for index, ((low, high), terminated, source) in enumerate(zip(*rows, strict=True)):
             yield Episode(
-                states=np.append(self.states[low:high], int(self.final_states[index])),
-                actions=self.actions[low:high].astype(np.int64),
-                rewards=self.rewards[low:high].astype(np.float64),
-                action_probs=None if probs is None or np.isnan(probs).all() else probs,
-                terminated=bool(self.terminated[index]),
-                source=int(self.sources[index]),
+                states[low + index : high + index + 1],
+                actions[low:high],
+                rewards[low:high],
+                None if unknown[index] else probs[low:high],
+                terminated,
+                source,
             )
 
     def _select(self, episodes: Ints | slice, steps: Ints | slice, first: int) -> Episodes:
