@@ -79,7 +79,8 @@ def episodes_needed(
 
     With `half_width`: enough for `evaluate` to give every target an interval that narrow. With
     `power` (0.8) or `difference` (that of the values in the model): enough to tell two targets
-    apart. `behavior` is by default the pilot's own policy or, in a true model, the targets'.
+    apart, or one from `behavior`. That is by default the pilot's own policy or, in a true model,
+    the targets'.
     """
     confidence = check_fraction("confidence", confidence, closed=False)
     if (half_width is None) == (power is None and difference is None):
@@ -94,6 +95,8 @@ def episodes_needed(
     power = 0.8 if power is None else check_fraction("power", power, closed=False)
     if power < 0.5:
         raise InputError(f"power must be at least 0.5, not {power!r}")
+    if len(setting.targets) == 1 and (behavior is not None or setting.pilot is not None):
+        setting = replace(setting, targets=(*setting.targets, logger))
     setting, goal = _contrast(setting, difference)
     z = normal_quantile(each_confidence(confidence, 2)) + NormalDist().inv_cdf(power)
     return _Rehearsal(setting, logger, confidence, power).size(goal, z)
@@ -257,7 +260,7 @@ def _behavior(setting: Setting, behavior: PolicyLike | None) -> TabularPolicy:
     mdp, pilot = setting.mdp, setting.pilot
     if pilot is not None:
         if behavior is None:
-            return mdp.check_policy(padded(_pilots_own(pilot.problem)))
+            return mdp.check_policy(padded(pilots_own(pilot.problem)))
         return mdp.check_policy(padded(align(as_policy(behavior), setting.states, setting.actions)))
     if behavior is not None:
         return mdp.check_policy(behavior)
@@ -266,7 +269,7 @@ def _behavior(setting: Setting, behavior: PolicyLike | None) -> TabularPolicy:
     return TabularPolicy(normalised(setting.target_flows()))
 
 
-def _pilots_own(pilot: Problem) -> TabularPolicy:
+def pilots_own(pilot: Problem) -> TabularPolicy:
     """The policy that the pilot records, or else the one that its counts show."""
     data = pilot.data
     first, *others = (source.policy for source in data.metadata.sources)
@@ -281,7 +284,10 @@ def _pilots_own(pilot: Problem) -> TabularPolicy:
 def _contrast(setting: Setting, difference: float | None) -> tuple[Setting, float]:
     """The setting with the better target first, and the difference to find."""
     if len(setting.targets) != 2:
-        raise InputError(f"power and difference compare two policies, not {len(setting.targets)}")
+        raise InputError(
+            f"power and difference compare two policies, not {len(setting.targets)}; "
+            "or one with a logging policy (a pilot's, or behavior= or --behavior)"
+        )
     gap = _gap(setting)
     if gap < 0:
         setting = replace(setting, targets=setting.targets[::-1])

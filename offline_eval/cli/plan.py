@@ -11,7 +11,7 @@ from typing import Annotated, Any, NamedTuple
 import typer
 
 from offline_eval.analysis.design import design_behavior
-from offline_eval.analysis.sizing import NeverEnoughError, episodes_needed
+from offline_eval.analysis.sizing import NeverEnoughError, episodes_needed, pilots_own
 from offline_eval.cli.options import (
     EnvOptions,
     Gamma,
@@ -26,6 +26,7 @@ from offline_eval.cli.simulate import read_policy
 from offline_eval.data.dataset import Dataset
 from offline_eval.data.loading import load_dataset
 from offline_eval.errors import InputError
+from offline_eval.estimators.problem import pose
 from offline_eval.files import check_writable
 from offline_eval.interop.policies import load_policy, save_policy
 from offline_eval.recording.collect import open_env
@@ -101,6 +102,9 @@ def plan(
     names = [*policies, behavior] if behavior else policies
     opened = _open(source, names, policy_kind, option, horizon)
     targets = opened.policies[: len(policies)]
+    compares = counts and half_width is None and len(targets) == 1
+    if compares:
+        targets.append(_logging_policy(opened, gamma, horizon))
     design = design_behavior(
         opened.model,
         targets,
@@ -132,6 +136,9 @@ def plan(
     found = {name: None if math.isnan(value) else value for name, value in found.items()}
     found |= {"saving": design.saving, "stationary": stationary, "episodes": episodes}
     found |= {"source": source, **goal, "confidence": confidence, "out": out and str(out)}
+    pilot_size = opened.model.n_episodes if isinstance(opened.model, Dataset) else None
+    against = ("pilot" if pilot_size else "behavior") if compares else None
+    found |= {"pilot_episodes": pilot_size, "against": against}
     print(json.dumps(found, allow_nan=False) if as_json else _as_text(found, len(targets)))
 
 
@@ -156,6 +163,18 @@ def _open(
         spaces = as_space(env.observation_space), as_space(env.action_space)
         read = [read_policy(name, kind, env) for name in names]
         return _Source(TabularMDP.from_env(env, horizon), read, *spaces)
+
+
+def _logging_policy(source: _Source, gamma: float, horizon: int | None) -> TabularPolicy:
+    """What a single target is compared with: the pilot's policy, or else --behavior."""
+    if isinstance(source.model, Dataset):
+        pilot = pose(source.model, source.policies[:1], gamma, horizon)
+        return pilots_own(pilot).with_spaces(
+            pilot.data.metadata.states, pilot.data.metadata.actions
+        )
+    if len(source.policies) == 1:
+        raise InputError("--power and --difference compare two policies: add one, or --behavior")
+    return source.policies[1]
 
 
 def _forbidden(text: str, source: _Source) -> Any:
@@ -195,21 +214,40 @@ def _as_text(found: dict[str, Any], n_targets: int) -> str:
         (loggers["designed"], shown("bound"), shown("expected_return")),
         (loggers["targets"], shown("baseline_bound"), shown("baseline_return")),
     ]
-    heading = ("Logging with", "n·variance", "own return")
+    heading = ("Logging with", "variance", "own return")
     lines = ["{:<22}{:>12}{:>12}".format(*row) for row in (heading, *rows)]
-    lines.append(
-        f"Predicted saving: {found['saving']:.3g} times fewer episodes for the same variance "
+    lines += [
+        "The variance is per episode: an estimate from n episodes has 1/n of it.",
+        f"Predicted saving: {_saving(found['saving'])} "
         f"({'pooled' if found['stationary'] else 'per-step'} bound, horizon {found['horizon']}, "
-        f"gamma {found['gamma']:g})"
-    )
+        f"gamma {found['gamma']:g})",
+    ]
     if found["episodes"]:
         width = found["half_width"]
         aim = f"a half-width of {width:g}" if width else f"a power of {found['power'] or 0.8:g}"
-        lines.append(f"\nEpisodes for {aim} at {100 * found['confidence']:g}% confidence")
+        if found["against"]:
+            aim += f" against {loggers[found['against']]}"
+        lines.append(f"\nEpisodes in total for {aim} at {100 * found['confidence']:g}% confidence")
         for name, count in found["episodes"].items():
-            lines.append(
-                f"{loggers[name]:<22}{'never enough' if count is None else f'{count:,}':>12}"
-            )
+            total = "never enough" if count is None else f"{count:,}"
+            more = _beyond_pilot(name, count, found["pilot_episodes"])
+            lines.append(f"{loggers[name]:<22}{total:>12}  {more}".rstrip())
     if found["out"]:
         lines.append(f"\nSaved the designed policy to {found['out']}")
     return "\n".join(lines)
+
+
+def _saving(factor: float) -> str:
+    if factor >= 1.02:
+        return f"{factor:.3g} times fewer episodes for the same variance"
+    return "none" if factor > 0.98 else "none, but a loss"
+
+
+def _beyond_pilot(logger: str, count: int | None, pilot: int | None) -> str:
+    if count is None or pilot is None:
+        return ""
+    if count > pilot:
+        return f"{count - pilot:,} more than the pilot's {pilot:,}"
+    if logger == "pilot":
+        return f"the pilot's {pilot:,} are already enough"
+    return f"no more than the pilot's {pilot:,}"

@@ -1,7 +1,7 @@
 import pytest
+from cli_kit import runner
 
 import offline_eval as oe
-from offline_eval.cli import main
 from offline_eval.tabular.spaces import Labels, Range
 
 TABLE = "stay,hr,bp,dose,gain\na,low,1,2,0\na,high,1,1,1\nb,low,2,2,-1\n"
@@ -13,15 +13,7 @@ IMPORT += "--column reward=gain"
 def run(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "t.csv").write_text(TABLE)
-
-    def run(command, status=0):
-        with pytest.raises(SystemExit) as stop:
-            main(command.split())
-        captured = capsys.readouterr()
-        assert stop.value.code == status, captured.err
-        return captured.err if status else captured.out
-
-    return run
+    return runner(capsys)
 
 
 def test_import_export_and_merge(run, tmp_path):

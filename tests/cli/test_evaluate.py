@@ -1,5 +1,3 @@
-import json
-import shlex
 import shutil
 import subprocess
 import sys
@@ -7,10 +5,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from cli_kit import runner
 from report_kit import DATASETS, LEFT, RIGHT, THIRD, bandit
 
 import offline_eval as oe
-from offline_eval.cli import main
 from offline_eval.estimators.registry import ESTIMATORS
 
 
@@ -22,18 +20,7 @@ def run(capsys, tmp_path, monkeypatch):
         np.save(name, policy)
     for path in DATASETS.glob("frozenlake*"):
         shutil.copy(path, path.name.replace("frozenlake-", ""))
-
-    def run(command, status=0):
-        with pytest.raises(SystemExit) as stop:
-            main(["evaluate", *shlex.split(command)])
-        out, err = capsys.readouterr()
-        assert stop.value.code == status, err
-        if status:
-            assert (out, err.count("\n")) == ("", 1)
-            return err
-        return json.loads(out, parse_constant=pytest.fail) if "--json" in command else out
-
-    return run
+    return runner(capsys, "evaluate")
 
 
 def column(result, name):

@@ -1,8 +1,6 @@
-import json
-import shlex
-
 import numpy as np
 import pytest
+from cli_kit import runner
 from planning_kit import scenario
 
 import offline_eval as oe
@@ -16,15 +14,7 @@ def plan(capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     np.save("greedy.npy", GREEDY.probs)
     np.save("soft.npy", SOFT.probs)
-
-    def plan(arguments, status=0):
-        with pytest.raises(SystemExit) as stop:
-            main(["plan", *shlex.split(arguments)])
-        out, err = capsys.readouterr()
-        assert stop.value.code == status, err
-        return err if status else json.loads(out) if "--json" in arguments else out
-
-    return plan
+    return runner(capsys, "plan")
 
 
 def test_it_saves_a_policy_that_collect_accepts(plan):
@@ -69,3 +59,23 @@ def test_options_shape_the_policy(plan):
 )
 def test_mistakes_get_one_message(plan, arguments, message):
     assert message in plan(arguments, status=1)
+
+
+def test_counts_are_totals_beside_the_pilot(plan):
+    oe.collect(MDP, SOFT, 500, "pilot.h5", seed=0)
+    assert plan("pilot.h5 greedy.npy --half-width 0.4").endswith("pilot's 500 are already enough\n")
+    *_, total, more, _, _, _, _, size = plan("pilot.h5 greedy.npy --half-width 0.04").split()
+    assert int(total.replace(",", "")) - int(more.replace(",", "")) == int(size) == 500
+
+
+def test_a_design_that_saves_nothing_says_so(plan):
+    assert "Predicted saving: none" in plan("FrozenLake-v1 greedy.npy --horizon 20 --exploration 1")
+
+
+def test_one_policy_is_compared_with_the_logging_policy(plan):
+    pilot = oe.collect(MDP, SOFT, 500, "pilot.h5", seed=0)
+    found = plan("pilot.h5 greedy.npy --difference 0.15 --json")
+    both = oe.episodes_needed(pilot, [GREEDY, SOFT], difference=0.15)
+    assert (found["against"], found["episodes"]["pilot"]) == ("pilot", both)
+    assert oe.episodes_needed(pilot, GREEDY, difference=0.15) == both
+    assert "add one, or --behavior" in plan("FrozenLake-v1 greedy.npy --power 0.8", 1)

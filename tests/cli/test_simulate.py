@@ -1,25 +1,14 @@
-import json
-import shlex
-
 import pytest
+from cli_kit import runner
 
 import offline_eval as oe
-from offline_eval.cli import main
 from offline_eval.cli.options import parse_env_options
 
 
 @pytest.fixture
 def run(capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-
-    def run(command, status=0):
-        with pytest.raises(SystemExit) as stop:
-            main(shlex.split(command))
-        out, err = capsys.readouterr()
-        assert stop.value.code == status, err
-        return err if status else json.loads(out) if "--json" in command else out
-
-    return run
+    return runner(capsys)
 
 
 @pytest.mark.parametrize(
