@@ -61,7 +61,7 @@ def screened(policy: TabularPolicy, states: Space, actions: Space) -> TabularPol
     foreign = locate(columns, actions) < 0
     if not foreign.any():
         return policy
-    taken = policy.probs.reshape(-1, policy.n_states, policy.n_actions).any(axis=0)
+    taken = np.asarray(policy.probs.reshape(-1, *policy.probs.shape[-2:]).any(axis=0))
     idle = np.zeros(policy.n_states, dtype=bool)
     if rows is not None and is_inferred(states) and not _goes_by_position(rows, states):
         unshown = locate(rows, states) < 0
