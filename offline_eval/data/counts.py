@@ -134,7 +134,7 @@ def count(episodes: Episodes, n_states: int, n_actions: int, folds: int = 1) -> 
     width = per_step if occurring is None else len(occurring)
     span = width * longest * folds
     # Sums that wrap around on the way still end in range.
-    clock = np.arange(max(block.n_steps for block in blocks), dtype=_key_type(span)) * width
+    clock: Ints = np.arange(max(block.n_steps for block in blocks), dtype=_key_type(span)) * width
 
     def keys_of(block: Episodes, transition: Ints) -> Ints:
         base = (block.folds(folds) * longest - block.offsets[:-1]) * width
@@ -162,7 +162,7 @@ def count(episodes: Episodes, n_states: int, n_actions: int, folds: int = 1) -> 
     return [Counts(n_states, n_actions, tally.select(piece), seen) for piece in pieces]
 
 
-def _key_type(span: int) -> type[np.int32 | np.int64]:
+def _key_type(span: int) -> type[np.signedinteger[Any]]:
     return np.int32 if span < 1 << 31 else np.int64
 
 
