@@ -1,5 +1,6 @@
 """The command line. Each command parses, calls the library and prints."""
 
+import gc
 import importlib
 import io
 import sys
@@ -64,3 +65,13 @@ def main(args: list[str] | None = None) -> None:
     except (InputError, MissingExtraError, OSError) as error:
         print(f"Error: {printable(str(error))}", file=sys.stderr)
         raise SystemExit(1) from None
+
+
+def run() -> None:
+    """The installed command."""
+    # Importing makes many objects and no garbage: not searching them saves a tenth of a short run.
+    gc.set_threshold(200_000)
+    try:
+        main()
+    finally:
+        gc.freeze()
