@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -17,7 +16,8 @@ from offline_eval.errors import InputError
 
 # Steps worked on at a time, so that the temporaries stay in the processor's cache.
 _BLOCK_STEPS = 1 << 18
-_DENSE_KEYS = 1 << 22
+
+Sums = tuple[Ints, Ints, Floats, Floats]
 
 
 class Tally(NamedTuple):
@@ -123,14 +123,11 @@ def count(episodes: Episodes, n_states: int, n_actions: int, folds: int = 1) -> 
             f"{n_states:,} states, {n_actions:,} actions and {longest:,} steps "
             "are above the limit: steps × states² × actions must stay below 2^63"
         )
-    span = per_step * longest * folds
-    # Each block is binned into a whole table, so it must not be much smaller than that.
-    blocks = list(episodes.pieces(max(_BLOCK_STEPS, span)))
+    blocks = list(episodes.pieces(_BLOCK_STEPS))
     transitions: Iterable[Ints] = (_transitions(block, n_states, n_actions) for block in blocks)
-    occurring, room = None, min(_DENSE_KEYS, 8 * episodes.n_steps)
-    if len(blocks) == 1 and span > room and per_step <= 32 * episodes.n_steps:
-        # Few of the conceivable transitions occur. Numbering those may make the table fit.
-        occurring, *transitions = group_keys(*transitions)
+    occurring = None
+    if per_step * longest * folds > _BLOCK_STEPS and per_step <= 32 * episodes.n_steps:
+        occurring, transitions = _numbered(list(transitions), per_step)
     width = per_step if occurring is None else len(occurring)
     span = width * longest * folds
     # Sums that wrap around on the way still end in range.
@@ -144,20 +141,23 @@ def count(episodes: Episodes, n_states: int, n_actions: int, folds: int = 1) -> 
         return keys.astype(np.int64, copy=False)
 
     # Rewards are measured from a typical one, or a large constant would drown their variance.
-    centre, extremes = float(episodes.rewards[0]), []
-
-    def excess_of(block: Episodes) -> Floats:
-        extremes.extend([float(block.rewards.min()), float(block.rewards.max())])
-        return np.asarray(np.subtract(block.rewards, centre, dtype=np.float64))
-
-    steps = zip(map(keys_of, blocks, transitions), map(excess_of, blocks), strict=True)
-    keys, visits, total, squares = _binned(steps, span) if span <= room else _sorted(steps)
+    centre = float(episodes.rewards[0])
+    steps = zip(map(keys_of, blocks, transitions), (block.rewards for block in blocks), strict=True)
+    if span <= _BLOCK_STEPS:
+        keys, visits, total, squares = _binned(steps, centre, span)
+    else:  # A table this large is filled once, or not at all.
+        whole = np.concatenate([keys for keys, _ in steps]), episodes.rewards
+        fits = span <= 2 * episodes.n_steps
+        keys, visits, total, squares = (
+            _binned([whole], centre, span) if fits else _sorted(*whole, centre)
+        )
     scatter = squares - total**2 / visits
     scatter[scatter < 1e-11 * squares] = 0  # What is left of equal rewards is rounding.
     layer, transition = np.divmod(keys, width)
     keys = layer % longest * per_step + (transition if occurring is None else occurring[transition])
     tally = Tally(keys, visits.astype(np.float64), centre + total / visits, scatter)
-    edges, seen = layer.searchsorted(np.arange(folds + 1) * longest), (min(extremes), max(extremes))
+    seen = float(episodes.rewards.min()), float(episodes.rewards.max())
+    edges = layer.searchsorted(np.arange(folds + 1) * longest)
     pieces = map(slice, edges[:-1], edges[1:])
     return [Counts(n_states, n_actions, tally.select(piece), seen) for piece in pieces]
 
@@ -176,20 +176,35 @@ def _transitions(block: Episodes, n_states: int, n_actions: int) -> Ints:
     return keys
 
 
-def _binned(steps: Iterable[tuple[Ints, Floats]], span: int) -> tuple[Ints, Ints, Floats, Floats]:
-    """The keys that occur, and the number, sum and sum of squares of the values of each."""
-    sums: list[Any] = []
-    for keys, values in steps:
-        own = [np.bincount(keys, weights, span) for weights in (None, values, values**2)]
-        sums = list(map(operator.iadd, sums, own)) or own
-    keys = np.flatnonzero(sums[0] != 0)
-    return keys, sums[0][keys], sums[1][keys], sums[2][keys]
+def _numbered(blocks: list[Ints], span: int) -> tuple[Ints, Iterable[Ints]]:
+    """The few transitions that occur, of the many conceivable, and each step's place among them."""
+    present = np.zeros(span, dtype=bool)
+    for block in blocks:
+        present[block.astype(np.intp)] = True
+    occurring, place = np.flatnonzero(present), np.empty(span, dtype=np.int32)
+    place[occurring] = np.arange(len(occurring))
+    return occurring, map(place.take, blocks)
 
 
-def _sorted(steps: Iterable[tuple[Ints, Floats]]) -> tuple[Ints, Ints, Floats, Floats]:
+def _binned(steps: Iterable[tuple[Ints, NDArray[Any]]], centre: float, span: int) -> Sums:
+    """The keys that occur, and for each the number, sum and sum of squares of rewards − centre."""
+    visits, total, squares = np.zeros(span, dtype=np.int64), np.zeros(span), np.zeros(span)
+    for keys, rewards in steps:
+        visits += np.bincount(keys, minlength=span)
+        # In many tasks nearly all steps pay the same, and add nothing to the sums.
+        if 4 * np.count_nonzero(unusual := rewards != rewards.dtype.type(centre)) < len(keys):
+            rows = np.flatnonzero(unusual)
+            keys, rewards = keys[rows], rewards[rows]
+        excess = np.subtract(rewards, centre, dtype=np.float64)
+        total += np.bincount(keys, excess, span)
+        squares += np.bincount(keys, np.square(excess, out=excess), span)
+    keys = np.flatnonzero(visits != 0)
+    return keys, visits[keys], total[keys], squares[keys]
+
+
+def _sorted(keys: Ints, rewards: NDArray[Any], centre: float) -> Sums:
     """The same, for keys that span too much for a table."""
-    keys, values = map(np.concatenate, zip(*steps, strict=True))
     keys, order = sort_with_order(keys)
-    firsts, values = runs(keys)[0], values[order]
-    total, squares = np.add.reduceat(values, firsts), np.add.reduceat(values**2, firsts)
+    firsts, excess = runs(keys)[0], np.subtract(rewards[order], centre, dtype=np.float64)
+    total, squares = np.add.reduceat(excess, firsts), np.add.reduceat(excess**2, firsts)
     return keys[firsts], np.diff(firsts, append=len(keys)), total, squares
