@@ -86,7 +86,10 @@ def imports(options):
     header("table", "steps", "import, s", "pandas reads it, s")
     for episodes in (1000, 650_000):
         data = oe.collect("FrozenLake-v1", oe.TabularPolicy.uniform(16, 4), episodes, seed=0)
-        for kind, read in (("csv", pd.read_csv), ("parquet", pd.read_parquet)):
+        for kind, read in (
+            ("csv", partial(pd.read_csv, low_memory=False)),
+            ("parquet", pd.read_parquet),
+        ):
             path = options.folder / f"{episodes}.{kind}"
             oe.export_dataset(data, path)
             times = (best_time(partial(work, path), 2) for work in (oe.import_dataset, read))
