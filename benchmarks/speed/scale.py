@@ -60,7 +60,9 @@ def read_columns(paths):
 def files(options):
     """The default estimate from FrozenLake8x8 files, beside reading their columns with h5py"""
     header("steps", "files", "evaluate, s", "reading, s", "ratio", "ns a step", "peak MB")
-    setup = f"import scipy.sparse; oe.evaluate; policy = np.load({str(options.folder / 'target.npy')!r})"
+    # Imports are left out of both times.
+    target = str(options.folder / "target.npy")
+    setup = f"import scipy.sparse; oe.evaluate; policy = np.load({target!r})"
     large = lake_files(options.folder, 100_000_000, 10)[0]
     for paths in (lake_files(options.folder, 10_000_000)[0], large[:1], large):
         work = f"oe.evaluate(oe.load_dataset({paths}), policy)"
