@@ -9,6 +9,7 @@ import html
 import math
 import textwrap
 import unicodedata
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields, is_dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -36,12 +37,12 @@ class Table(NamedTuple):
 Block = str | Table
 
 
-class Displayed:
+class Displayed(ABC):
     """A result that prints and converts itself. A subclass writes `blocks`."""
 
+    @abstractmethod
     def blocks(self) -> list[Block]:
         """The result for people, as paragraphs and tables."""
-        raise NotImplementedError
 
     def records(self) -> list[dict[str, Any]]:
         """The rows of `to_frame`."""

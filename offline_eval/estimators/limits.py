@@ -12,7 +12,9 @@ def piles_up(data: Dataset) -> bool:
     at_limit = int(ended[-1])
     if at_limit == data.n_episodes:
         return True
-    if data.endings[-1, 0] >= 2 - (data.n_episodes >= 20) and not data.endings[:-1, 0].any():
+    # The only episodes that did not terminate are the longest: one will do if no limit is stated.
+    enough = 1 if data.horizon is None and data.n_episodes >= 20 else 2
+    if data.endings[-1, 0] >= enough and not data.endings[:-1, 0].any():
         return True
     # The chance of ending at a step, judged from the last 30 or so episodes that ended earlier.
     at_risk = np.cumsum(ended[::-1])[1:-1]

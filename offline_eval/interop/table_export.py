@@ -41,7 +41,8 @@ def write_csv(data: Dataset, stream: BinaryIO, delimiter: str) -> None:
         notes = [describe(data.metadata, _CELL_CHARACTERS)]
         for table in _tables(data, as_text):
             rest = pa.nulls(len(table) - len(notes), pa.string())
-            yield table.append_column(KEY, pa.chunked_array([pa.array(notes, pa.string()), rest]))
+            # One chunk: on an empty one, some versions of pyarrow write earlier rows again.
+            yield table.append_column(KEY, pa.concat_arrays([pa.array(notes, pa.string()), rest]))
             notes = []
 
     options = pyarrow.csv.WriteOptions(delimiter=delimiter)

@@ -170,7 +170,7 @@ def test_the_plain_command_loads_no_heavy_library(run):
     )
     assert "greedy" in done.stdout
     loaded = {line.split("|")[-1].strip().split(".")[0] for line in done.stderr.splitlines()}
-    assert loaded & {"numpy", "scipy", "pandas", "matplotlib", "jinja2", "rich"} == {"numpy"}
+    assert loaded & {"numpy", "scipy", "pandas", "matplotlib", "jinja2", "dask"} == {"numpy"}
 
 
 def test_one_policy_is_paired_with_the_logging_policy(run):

@@ -78,3 +78,11 @@ def test_a_shorter_horizon_ignores_the_later_steps():
     data = oe.collect(mdp, policy, 500, seed=0)
     spoilt = rebuilt(data, rewards=columns(data)["rewards"] + 50 * np.tile(np.arange(12) > 4, 500))
     assert close(oe.evaluate(spoilt, policy, horizon=5), mdp.with_horizon(5).value(policy))
+
+
+def test_a_single_episode_that_reaches_an_unstated_limit_shows_it():
+    lengths = [*np.tile([1, 2, 3], 10), 9]
+    zeros = np.zeros(sum(lengths))
+    ends = {"lengths": lengths, "terminated": np.arange(31) < 30, "n_states": 1, "n_actions": 1}
+    data = oe.Dataset.from_arrays(states=zeros, actions=zeros, rewards=zeros + 1, **ends)
+    assert oe.evaluate(data, [[1]]).horizon == 9
