@@ -139,3 +139,24 @@ def test_a_reward_that_comes_only_with_termination_is_not_expected_twice():
     logs = [oe.collect(lake, epsilon_greedy(lake, 0.7), 60, seed=seed) for seed in range(10)]
     found = [oe.TMIS().evaluate(data, epsilon_greedy(lake, 0)) for data in logs]
     assert all(each.interval[1] <= max(1.05, each.value + 2 * each.stderr) for each in found)
+
+
+@pytest.mark.parametrize(("barred", "identified"), [(32, True), (120, False)])
+def test_slivers_that_only_stated_zeros_bar_are_imputed_until_they_add_up(barred, identified):
+    """Each of 400 states is visited 3 times, and half the target's actions there are barred."""
+    states, ones = np.repeat(np.arange(400), 3), np.ones(1200)
+    behavior = np.where(np.arange(400)[:, None] < barred, [1, 0], 0.5)
+    actions = (np.arange(1200) % 2) * (states >= barred)
+    data = oe.Dataset.from_arrays(
+        states=states,
+        actions=actions,
+        rewards=actions,
+        lengths=ones,
+        terminated=ones,
+        n_states=400,
+        n_actions=2,
+        behavior_policy=behavior,
+    )
+    found = oe.evaluate(data, oe.TabularPolicy.uniform(400, 2))
+    assert found.unseen_share == pytest.approx(barred / 800)
+    assert found.identified == identified
