@@ -10,7 +10,7 @@ import numpy as np
 from offline_eval.arrays import Floats, Ints, group_keys
 from offline_eval.data.dataset import Dataset
 from offline_eval.data.episodes import UNKNOWN, Episodes
-from offline_eval.data.metadata import Metadata, Source
+from offline_eval.data.metadata import Metadata
 from offline_eval.errors import InputError
 from offline_eval.estimators.base import Estimator
 from offline_eval.estimators.doubly_robust import WDR
@@ -59,7 +59,7 @@ def review(sweep: Sweep) -> Review:
     # One clue is only a part of what is hidden, so its effect counts one and a half times.
     shift = 1.5 * _effect_of_memory(problem, test)
     try:
-        weighted: list[Estimate | None] = list(WDR().estimate(problem))
+        weighted = [each if each.identified else None for each in WDR().estimate(problem)]
     except InputError:  # The log has no action probabilities, and they cannot be counted.
         weighted = [None] * len(shift)
     cases = zip(sweep.estimates, weighted, shift.tolist(), strict=True)
@@ -77,7 +77,7 @@ def _decide(
     below, above = (abs(end - model.value) * stretch for end in model.interval)
     moved = abs(shift) > (above if shift > 0 else below)
     low, high = model.value - below + min(shift, 0), model.value + above + max(shift, 0)
-    if weighted is not None and weighted.identified:
+    if weighted is not None:
         least, most = weighted.interval
         # Half as wide again, so that chance alone seldom overrules the model.
         slack = (most - least) / 4
@@ -96,7 +96,7 @@ def _decide(
     if moved:
         low, high = model.value - below - abs(shift), model.value + above + abs(shift)
         effect = "That moves the answer, and importance weights do no better on this log"
-    if test.explained > _STRONG and weighted is not None and weighted.identified:
+    if test.explained > _STRONG and weighted is not None:
         noise = normal_quantile(problem.confidence) * weighted.stderr
         low, high = min(low, weighted.value - noise), max(high, weighted.value + noise)
         effect = "That may move the answer by as much as importance weights leave open"
@@ -127,7 +127,7 @@ def _value_on(problem: Problem, sample: Episodes, keys: Ints) -> tuple[Floats, F
     episodes = replace(sample, states=states, final_states=unknown, sources=unknown + 1)
     space = problem.data.metadata
     data = Dataset.from_episodes(
-        Metadata(Range(len(distinct)), space.actions, space.horizon, sources=(Source(),)), episodes
+        Metadata(Range(len(distinct)), space.actions, space.horizon), episodes
     )
     rows = distinct // CLASSES
     policies = [TabularPolicy(policy.probs[..., rows, :]) for policy in problem.policies]

@@ -90,12 +90,11 @@ class DR(Estimator):
             object.__setattr__(self, "q", table)
 
     def estimate(self, problem: Problem) -> list[Estimate]:
-        data, count = problem.data, len(problem.policies)
+        data = problem.data
         # A table is dense while it is small, and otherwise has at most an entry a logged step.
         dense = self.folds * problem.horizon * data.n_states * data.n_actions
         floats = min(dense, DENSE_KEYS + data.n_steps) + problem.horizon * data.n_states
-        size = max(1, _TABLE_FLOATS // floats)
-        split = (problem.only(*range(k, min(k + size, count))) for k in range(0, count, size))
+        split = problem.in_batches(_TABLE_FLOATS // floats)
         return [estimate for batch in split for estimate in self._run(batch)]
 
     def _run(self, problem: Problem) -> list[Estimate]:

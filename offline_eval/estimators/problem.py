@@ -41,6 +41,12 @@ class Problem:
         """The same question about some of the policies."""
         return replace(self, policies=tuple(self.policies[index] for index in indices))
 
+    def in_batches(self, size: int) -> list[Problem]:
+        """The same question about `size` policies at a time, and at least one."""
+        size = max(size, 1)
+        starts = range(0, len(self.policies), size)
+        return [replace(self, policies=self.policies[k : k + size]) for k in starts]
+
     @cached_property
     def may_end(self) -> bool:
         """Whether the log shows episodes that terminate before the horizon."""

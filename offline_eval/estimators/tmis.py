@@ -79,10 +79,9 @@ class TMIS(Estimator):
 
 def batches(problem: Problem) -> list[Problem]:
     """The problem, split where its policies would not fit in memory together."""
-    data, count = problem.data, len(problem.policies)
+    data = problem.data
     each = data.n_states * (problem.horizon + 4 * data.n_actions) + len(data.counts().tally.keys)
-    size = max(1, _SWEEP_FLOATS // each)
-    return [problem.only(*range(k, min(k + size, count))) for k in range(0, count, size)]
+    return problem.in_batches(_SWEEP_FLOATS // each)
 
 
 def _describe(
